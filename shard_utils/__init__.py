@@ -1,8 +1,8 @@
 """Distributed algorithms for ``shardtensor``. Importing that package registers them."""
 
 import shardtensor  # noqa: F401  (whichever package is imported first, the tensor must load before its algorithms)
-from shard_utils import _attention, _products  # noqa: F401
 from shard_utils._adapters import remove_adapters
+from shard_utils._attention import handlers as _attention  # noqa: F401
 from shard_utils._kernels.selection import check_kernels, kernel_backend
 from shard_utils._layers import (
     attention_pair_bias,
@@ -13,7 +13,8 @@ from shard_utils._layers import (
 )
 from shard_utils._neighborhoods.attention import neighborhood_attention
 from shard_utils._points.neighbors import gather_neighbors, knn, radius_search
-from shard_utils._schedules import contraction_schedule
+from shard_utils._products import handlers as _products  # noqa: F401
+from shard_utils._products.schedules import contraction_schedule
 from shard_utils._windows import halo_exchange
 
 __all__ = [

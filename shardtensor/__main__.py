@@ -2,7 +2,7 @@
 
 import sys
 
-from shardtensor.cli import main
+from shardtensor._cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -12,27 +12,27 @@ from collections.abc import Callable
 from torch import Tensor
 
 from shardtensor import _torch
-from shardtensor._compiling import as_one_op
-from shardtensor._context import defers_sums, local_kernel, set_up_hooks, settings
-from shardtensor._conversion import fetch_windows, join_pieces, local_piece, reshard
+from shardtensor._base.context import defers_sums, local_kernel, set_up_hooks, settings
+from shardtensor._base.errors import FusionWarning, warn_user
+from shardtensor._base.planning import is_planning, supplied_length
+from shardtensor._communication.exchange import accumulation_dtype
+from shardtensor._communication.movement import move, move_back, start_move, traffic
+from shardtensor._communication.routing import swap, swap_counts
 from shardtensor._dispatch.call import Call
 from shardtensor._dispatch.deferral import attach, defer, promise_of, redefine, snapshot
 from shardtensor._dispatch.fallback import report_gather
 from shardtensor._dispatch.layouts import Operand, choose_cuts, resized, spec_for
 from shardtensor._dispatch.registry import handler, rule
 from shardtensor._dispatch.viewing import slice_origin, state_of
-from shardtensor._errors import FusionWarning, warn_user
 from shardtensor._layout.cuts import Cut
-from shardtensor._layout.exchange import accumulation_dtype
-from shardtensor._layout.movement import move, move_back, start_move, traffic
-from shardtensor._layout.routing import swap, swap_counts
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._layout.strides import empty as empty_in_order
 from shardtensor._layout.strides import order_of
-from shardtensor._local import assemble, assemble_sum, fetch, global_indices, grid_of, spec_of
-from shardtensor._planning import is_planning, supplied_length
 from shardtensor._rules.random import random_key, uniform_at
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.compiling import as_one_op
+from shardtensor._tensor.conversion import fetch_windows, join_pieces, local_piece, reshard
+from shardtensor._tensor.local import assemble, assemble_sum, fetch, global_indices, grid_of, spec_of
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch.attention import fused_attention, fused_attention_backward
 from shardtensor._torch.compiling import never_compiled
 from shardtensor._torch.tracing import cache_outside_tracing, is_tracing, outside_tracing

@@ -3,7 +3,7 @@ import zlib
 
 import pytest
 
-from shardtensor._random_state import seed_all
+from shardtensor._base.random_state import seed_all
 from shardtensor.testing import RankPool
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The memory meter's profiler is chatty.

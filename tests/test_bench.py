@@ -10,12 +10,12 @@ import pytest
 import torch
 from torch.autograd.profiler import profile
 
-from shardtensor._tools.arguments import UsageError
+from shardtensor._cli.arguments import UsageError
+from shardtensor._cli.bench import command
+from shardtensor._cli.bench.measure import Job, Rates, Result, Settings, operations
+from shardtensor._cli.bench.report import Report
+from shardtensor._cli.bench.workloads import WORKLOADS
 from shardtensor._torch.profiling import bytes_given_to_collectives
-from shardtensor.bench import command
-from shardtensor.bench.measure import Job, Rates, Result, Settings, operations
-from shardtensor.bench.report import Report
-from shardtensor.bench.workloads import WORKLOADS
 from tests.meter import meter
 from tests.samples import scattered
 

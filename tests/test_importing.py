@@ -16,7 +16,7 @@ REPORT = """
 import json, os, sys, threading
 import torch, torch.distributed.tensor
 modules, variables = set(sys.modules), dict(os.environ)
-import shardtensor, shardtensor.cli, shardtensor.extension, shardtensor.testing, shard_utils
+import shardtensor, shardtensor._cli.main, shardtensor.extension, shardtensor.testing, shard_utils
 print(json.dumps({
     "new": sorted({name.partition(".")[0] for name in set(sys.modules) - modules}),
     "started": [torch.distributed.is_initialized(), torch.cuda.is_initialized(), threading.active_count() > 1],

@@ -12,7 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardtensor import launch, launcher
+from shardtensor import launch
+from shardtensor._job import launcher
 from tests.tools.jobs import running
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")

@@ -10,8 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardtensor import init_meshes, launch, scatter_sample, startup
-from shardtensor._nodes import group_by_node
+from shardtensor import init_meshes, launch, scatter_sample
+from shardtensor._job import startup
+from shardtensor._job.hosts import group_by_node
 from tests.tools.jobs import free_port
 
 REPORT = """

@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 
 import shardtensor as st
-from shardtensor.fold.fasta import EXAMPLE, read_fasta
-from shardtensor.fold.memory import MemoryMeter, Peak, mebibytes
-from shardtensor.fold.model import DEMO_NOTICE, check_weights, load_model
-from shardtensor.fold.outputs import picture_path, write_outputs
-from shardtensor.fold.prediction import Prediction
-from shardtensor.fold.run import fold_plain, fold_sharded
+from shardtensor._cli.fold.fasta import EXAMPLE, read_fasta
+from shardtensor._cli.fold.memory import MemoryMeter, Peak, mebibytes
+from shardtensor._cli.fold.model import DEMO_NOTICE, check_weights, load_model
+from shardtensor._cli.fold.outputs import picture_path, write_outputs
+from shardtensor._cli.fold.prediction import Prediction
+from shardtensor._cli.fold.run import fold_plain, fold_sharded
 
 RANKS = 4
 SEED = 0

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Function, forward_ad
 
-from shard_utils._autocast import to_autocast_dtype
 from shard_utils._kernels.attention import Attention, Bias, Mask
 from shard_utils._kernels.interface import Backend, Tensors
 from shard_utils._kernels.outer import OuterProjection
 from shard_utils._kernels.selection import choose
-from shard_utils._recipes import gradients_of
+from shard_utils._products.autocast import to_autocast_dtype
+from shard_utils._products.recipes import gradients_of
 from shardtensor.extension import accumulation_dtype, grid_of, local_kernel
 
 

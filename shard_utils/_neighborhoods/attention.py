@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shard_utils._autocast import to_autocast_dtype
 from shard_utils._neighborhoods.checks import check_tensors, windows_for
 from shard_utils._neighborhoods.geometry import Window
 from shard_utils._neighborhoods.tiled import Part, TiledAttention
+from shard_utils._products.autocast import to_autocast_dtype
 from shardtensor.extension import (
     Cut,
     ShardTensor,

@@ -9,19 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtensor import _context, _torch
+from shardtensor import _torch
+from shardtensor._base import context as _context
+from shardtensor._base.errors import ShardingError
+from shardtensor._communication.movement import move
 from shardtensor._dispatch import equations
 from shardtensor._dispatch.call import Call, tensors_in
 from shardtensor._dispatch.fallback import report_gather
 from shardtensor._dispatch.layouts import Cuts, Operand, choose_cuts, free_axes, spec_for
 from shardtensor._dispatch.registry import Rule
-from shardtensor._errors import ShardingError
 from shardtensor._layout import strides
-from shardtensor._layout.movement import move
-from shardtensor._layout.shards import Shards
 from shardtensor._layout.spec import ShardTensorSpec
-from shardtensor._local import fetch, owned
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.local import fetch, owned
+from shardtensor._tensor.shards import Shards
+from shardtensor._tensor.tensor import ShardTensor
 
 
 def _operand(tensor: Tensor, spec: ShardTensorSpec, labels: equations.Labels) -> Operand:

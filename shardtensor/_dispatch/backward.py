@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtensor import _context, _conversion, _torch
+from shardtensor import _torch
+from shardtensor._base import context as _context
 from shardtensor._dispatch.call import tensors_in
 from shardtensor._dispatch.registry import function_handlers, takes_dtensors
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor import conversion as _conversion
+from shardtensor._tensor.tensor import ShardTensor
 
 #: What each calls the gradients of the outputs.
 ENTRIES: dict[Any, str] = {
@@ -30,7 +32,7 @@ def _like(tensor: Any, grad: Any) -> Any:
 
 
 def _enter(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    from shardtensor._domain import entered, settings_behind
+    from shardtensor._domain.block import entered, settings_behind
 
     outputs, seeds = tensors_in(args[:1]), kwargs.get(ENTRIES[func])
     # From a plain seed, parts of backward would run whole on every rank.

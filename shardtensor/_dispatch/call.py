@@ -12,8 +12,8 @@ from torch import Tensor
 from shardtensor import _torch
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.spec import ShardTensorSpec
-from shardtensor._local import grid_of, spec_of
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.local import grid_of, spec_of
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import OpOverload
 
 

@@ -11,7 +11,7 @@ import string
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from shardtensor._errors import ShardingError
+from shardtensor._base.errors import ShardingError
 
 #: A name for each dim, or None for a dim that must be whole.
 Labels = tuple[str | None, ...]

@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtensor import _context, _events, _torch
+from shardtensor import _torch
+from shardtensor._base import context as _context
+from shardtensor._base import events as _events
+from shardtensor._base.errors import GatherWarning, ShardingError, format_bytes, user_line, warn_user
+from shardtensor._communication.movement import from_first_rank, traffic
 from shardtensor._dispatch.call import Call, map_tensors
 from shardtensor._dispatch.layouts import layout_by_length, resized
-from shardtensor._errors import GatherWarning, ShardingError, format_bytes, user_line, warn_user
 from shardtensor._layout import strides
 from shardtensor._layout.grid import LARGE
-from shardtensor._layout.movement import from_first_rank, traffic
 from shardtensor._layout.spec import ShardTensorSpec
-from shardtensor._local import assemble, describe, fetch, owned, rebind, whole
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.local import assemble, describe, fetch, owned, rebind, whole
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import OpOverload
 
 

@@ -11,16 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardtensor import _context, _conversion, _torch
+from shardtensor import _torch
+from shardtensor._base import context as _context
+from shardtensor._base.errors import ShardingError
 from shardtensor._dispatch import backward
 from shardtensor._dispatch.call import is_strided, map_tensors, tensors_in
 from shardtensor._dispatch.deferral import promise_of
 from shardtensor._dispatch.gradients import watch
 from shardtensor._dispatch.registry import function_handlers, takes_dtensors
 from shardtensor._dispatch.scalars import across_meshes
-from shardtensor._errors import ShardingError
-from shardtensor._local import rebind, whole
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor import conversion as _conversion
+from shardtensor._tensor.local import rebind, whole
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import compiling
 from shardtensor._torch.tracing import concrete, is_tracing
 

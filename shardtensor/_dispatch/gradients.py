@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import unserializable_hook
 
-from shardtensor import _context, _torch
+from shardtensor import _torch
+from shardtensor._base import context as _context
 from shardtensor._layout.grid import LARGE
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import autograd, wrappers
 from shardtensor._training import buckets, ddp, fsdp, sums
 
@@ -39,7 +40,7 @@ class _Conform(_Hook):
     def __call__(self, grad: Tensor | None) -> Tensor | None:
         if grad is None or (isinstance(grad, ShardTensor) and grad._shards.spec == self._spec):
             return None
-        from shardtensor._conversion import reshard
+        from shardtensor._tensor.conversion import reshard
 
         return reshard(grad, self._spec)
 

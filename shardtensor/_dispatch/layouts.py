@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from shardtensor._context import defers_sums
+from shardtensor._base.context import defers_sums
 from shardtensor._dispatch.equations import Labels
 from shardtensor._layout.cuts import Cut, merge
 from shardtensor._layout.grid import LARGE, Grid

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardtensor import _context, _torch
+from shardtensor import _torch
+from shardtensor._base import context as _context
 from shardtensor._dispatch import functions, ops, registry, shortcuts
 from shardtensor._dispatch.call import tensors_in
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardtensor import _torch
-from shardtensor._context import local_work
+from shardtensor._base.context import local_work
 from shardtensor._dispatch import registry, shortcuts, variants, viewing
 from shardtensor._dispatch.aligned import AlignedPlan
 from shardtensor._dispatch.call import Call, is_strided, map_tensors, tensors_in, to_meta
@@ -20,10 +20,10 @@ from shardtensor._dispatch.fallback import check_overlap, run_gathered
 from shardtensor._dispatch.gradients import watch
 from shardtensor._layout import strides
 from shardtensor._layout.grid import LARGE
-from shardtensor._layout.shards import Shards
 from shardtensor._layout.spec import ShardTensorSpec
-from shardtensor._local import owned
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.local import owned
+from shardtensor._tensor.shards import Shards
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import OpOverload
 from shardtensor._torch.tracing import is_tracing, outside_tracing
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.tensor import ShardTensor
 
 
 def across_meshes(tensors: Sequence[Tensor], written: object) -> Callable[[Tensor], Tensor] | None:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from shardtensor import _torch
 from shardtensor._dispatch import registry
 from shardtensor._layout import strides
-from shardtensor._layout.shards import Form, Shards
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.shards import Form, Shards
+from shardtensor._tensor.tensor import ShardTensor
 
 #: For each result, its form and its shard's strides.
 Results = list[tuple[Form, tuple[int, ...]] | None]

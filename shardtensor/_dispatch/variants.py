@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from shardtensor import _torch
+from shardtensor._base.errors import ShardingError, user_line
 from shardtensor._dispatch import registry
 from shardtensor._dispatch.call import Call, tensors_in, to_meta
-from shardtensor._errors import ShardingError, user_line
-from shardtensor._local import describe, rebind
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.local import describe, rebind
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import OpOverload
 
 aten = torch.ops.aten

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from shardtensor import _torch
+from shardtensor._base.errors import ShardingError
 from shardtensor._dispatch import registry
 from shardtensor._dispatch.call import Call, tensors_in
 from shardtensor._dispatch.fallback import report_gather
-from shardtensor._errors import ShardingError
 from shardtensor._layout import strides
-from shardtensor._layout.shards import Form, Shards, View
 from shardtensor._layout.spec import ShardTensorSpec
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.shards import Form, Shards, View
+from shardtensor._tensor.tensor import ShardTensor
 
 aten = torch.ops.aten
 

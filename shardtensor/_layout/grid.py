@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardtensor import _torch
-from shardtensor._context import local_work
-from shardtensor._errors import ShardingError
-from shardtensor._layout import transport
+from shardtensor._base.context import local_work
+from shardtensor._base.errors import ShardingError
+from shardtensor._communication import transport
 from shardtensor._layout.cuts import Cut
 from shardtensor._torch.meshes import is_sub_mesh
 from shardtensor._torch.tracing import is_tracing

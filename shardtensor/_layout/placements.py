@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
-from shardtensor._errors import ShardingError
+from shardtensor._base.errors import ShardingError
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.spec import ShardTensorSpec

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtensor._communication.exchange import accumulation_dtype
+from shardtensor._communication.movement import move, move_back
 from shardtensor._dispatch.equations import term
 from shardtensor._dispatch.layouts import resized
 from shardtensor._dispatch.registry import decompose, handler, rule
 from shardtensor._layout.cuts import Cut
-from shardtensor._layout.exchange import accumulation_dtype
-from shardtensor._layout.movement import move, move_back
-from shardtensor._local import assemble, fetch
 from shardtensor._rules.views import unfolded
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.local import assemble, fetch
+from shardtensor._tensor.tensor import ShardTensor
 
 aten = torch.ops.aten
 

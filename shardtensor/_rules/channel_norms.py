@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtensor._communication.exchange import accumulation_dtype
 from shardtensor._dispatch.registry import handler
 from shardtensor._layout import strides
-from shardtensor._layout.exchange import accumulation_dtype
-from shardtensor._local import assemble, fetch, grid_of, spec_of, whole
 from shardtensor._rules.statistics import is_usable, normalise, normalise_backward
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.local import assemble, fetch, grid_of, spec_of, whole
+from shardtensor._tensor.tensor import ShardTensor
 
 aten = torch.ops.aten
 MaybeTensor = Tensor | None

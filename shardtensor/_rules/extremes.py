@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtensor._communication.movement import move
 from shardtensor._dispatch.equations import term
 from shardtensor._dispatch.registry import handler, rule
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.grid import LARGE
-from shardtensor._layout.movement import move
-from shardtensor._local import assemble, fetch, global_indices
 from shardtensor._rules.reductions import Dims, combined, own_shard, reduced_spec, register_reduction
+from shardtensor._tensor.local import assemble, fetch, global_indices
 
 aten = torch.ops.aten
 

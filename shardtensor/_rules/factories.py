@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtensor._context import defers_sums, local_work
+from shardtensor._base.context import defers_sums, local_work
 from shardtensor._dispatch.layouts import layout_by_length, newborn, tiled
 from shardtensor._dispatch.registry import handler
 from shardtensor._layout import strides
 from shardtensor._layout.grid import LARGE, Grid
 from shardtensor._layout.spec import ShardTensorSpec
-from shardtensor._local import assemble
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.local import assemble
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import OpOverload
 
 aten = torch.ops.aten

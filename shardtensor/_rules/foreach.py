@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardtensor import _torch
-from shardtensor._context import local_work
+from shardtensor._base.context import local_work
 from shardtensor._dispatch import registry
 from shardtensor._dispatch.call import Call, map_tensors, tensors_in
 from shardtensor._layout.grid import Grid
-from shardtensor._local import fetch, whole
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.local import fetch, whole
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import OpOverload, modules
 from shardtensor._training.sums import start_sum
 

@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardtensor import _torch
-from shardtensor._compiling import check_values
 from shardtensor._dispatch.equations import term
 from shardtensor._dispatch.registry import function_handlers, handler, overloads, rule
 from shardtensor._layout.grid import LARGE
-from shardtensor._local import assemble_sum, fetch, grid_of, spec_of
 from shardtensor._rules.joining import sharded_copy
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.compiling import check_values
+from shardtensor._tensor.local import assemble_sum, fetch, grid_of, spec_of
+from shardtensor._tensor.tensor import ShardTensor
 
 aten = torch.ops.aten
 

@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtensor._compiling import as_one_op
 from shardtensor._dispatch.call import Call
 from shardtensor._dispatch.equations import term
 from shardtensor._dispatch.fallback import report_gather
 from shardtensor._dispatch.layouts import Operand, choose_cuts
 from shardtensor._dispatch.registry import handler, rule
 from shardtensor._layout.spec import ShardTensorSpec
-from shardtensor._local import assemble_sum, fetch, grid_of, spec_of, whole
 from shardtensor._rules import masks
 from shardtensor._rules.gather_scatter import SMALL_TABLE, require_in_range
 from shardtensor._rules.joining import sharded_copy
 from shardtensor._rules.rows import Rows
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.compiling import as_one_op
+from shardtensor._tensor.local import assemble_sum, fetch, grid_of, spec_of, whole
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch.compiling import is_recording
 
 aten = torch.ops.aten

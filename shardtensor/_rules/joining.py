@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtensor._communication.movement import move
 from shardtensor._dispatch.layouts import free_axes, resized, tiled
 from shardtensor._dispatch.registry import handler, rule
 from shardtensor._layout import runs
 from shardtensor._layout.cuts import Cut
-from shardtensor._layout.movement import move
 from shardtensor._layout.spec import ShardTensorSpec
-from shardtensor._local import allocate, assemble, fetch, global_indices, grid_of, owned, spec_of
 from shardtensor._rules.along_dims import along
 from shardtensor._rules.reductions import own_shard
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.local import allocate, assemble, fetch, global_indices, grid_of, owned, spec_of
+from shardtensor._tensor.tensor import ShardTensor
 
 aten = torch.ops.aten
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from shardtensor import _torch
-from shardtensor._compiling import check_values
 from shardtensor._dispatch.registry import decompose, handler, rule
 from shardtensor._rules.gather_scatter import require_in_range
+from shardtensor._tensor.compiling import check_values
 from shardtensor._torch import OpOverload
 
 aten = torch.ops.aten

@@ -8,16 +8,16 @@ import math
 import torch
 from torch import Tensor
 
+from shardtensor._base.planning import even_shares, is_planning, supplied_length
+from shardtensor._communication.movement import move
 from shardtensor._dispatch.registry import handler
 from shardtensor._layout import runs
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.grid import LARGE
-from shardtensor._layout.movement import move
 from shardtensor._layout.spec import ShardTensorSpec
-from shardtensor._local import assemble, fetch, global_indices, grid_of, spec_of
-from shardtensor._planning import even_shares, is_planning, supplied_length
 from shardtensor._rules.joining import sharded_copy
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.local import assemble, fetch, global_indices, grid_of, spec_of
+from shardtensor._tensor.tensor import ShardTensor
 
 aten = torch.ops.aten
 

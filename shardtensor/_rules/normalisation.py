@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtensor._communication.exchange import accumulation_dtype
 from shardtensor._dispatch.registry import handler, rule
-from shardtensor._layout.exchange import accumulation_dtype
 from shardtensor._rules.along_dims import along
 from shardtensor._rules.statistics import is_usable, normalise, normalise_backward
 

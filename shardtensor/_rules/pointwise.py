@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardtensor import _torch
 from shardtensor._dispatch.registry import handler, overloads, rule
-from shardtensor._local import whole
+from shardtensor._tensor.local import whole
 
 aten = torch.ops.aten
 

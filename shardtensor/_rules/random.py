@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtensor import _context
-from shardtensor._compiling import check_values
+from shardtensor._base import context as _context
+from shardtensor._communication.movement import from_first_rank
 from shardtensor._dispatch.call import Call
 from shardtensor._dispatch.fallback import run_gathered
 from shardtensor._dispatch.registry import handler, overloads
 from shardtensor._layout.grid import Grid
-from shardtensor._layout.movement import from_first_rank
 from shardtensor._layout.strides import dense_strides
-from shardtensor._local import global_indices
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.compiling import check_values
+from shardtensor._tensor.local import global_indices
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import autograd
 
 aten = torch.ops.aten
@@ -92,7 +92,7 @@ class _UnderSettings:
         self._function, self._settings = function, settings
 
     def __call__(self, *args: Any) -> Any:
-        from shardtensor._domain import entered
+        from shardtensor._domain.block import entered
 
         with contextlib.nullcontext() if _context.settings() is self._settings else entered(self._settings):
             return self._function(*args)

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from shardtensor import _torch
+from shardtensor._communication.exchange import Combine, accumulation_dtype
+from shardtensor._communication.movement import move
 from shardtensor._dispatch.equations import term
 from shardtensor._dispatch.registry import handler, overloads, rule
-from shardtensor._layout.exchange import Combine, accumulation_dtype
-from shardtensor._layout.movement import move
 from shardtensor._layout.spec import ShardTensorSpec
-from shardtensor._local import assemble, assemble_sum, fetch
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.local import assemble, assemble_sum, fetch
+from shardtensor._tensor.tensor import ShardTensor
 
 aten = torch.ops.aten
 Dims = int | Sequence[int] | None

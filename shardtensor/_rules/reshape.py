@@ -12,8 +12,8 @@ from torch import Tensor
 from shardtensor._dispatch.registry import view
 from shardtensor._layout import cuts
 from shardtensor._layout.cuts import Cut
-from shardtensor._layout.shards import View
 from shardtensor._layout.spec import ShardTensorSpec as Spec
+from shardtensor._tensor.shards import View
 
 aten = torch.ops.aten
 

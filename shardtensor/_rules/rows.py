@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardtensor._layout.routing import Route
+from shardtensor._communication.routing import Route
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._layout.strides import dense_strides
-from shardtensor._local import assemble, fetch, global_indices
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.local import assemble, fetch, global_indices
+from shardtensor._tensor.tensor import ShardTensor
 
 
 def _flat_positions(spec: ShardTensorSpec, device: torch.device) -> Tensor:

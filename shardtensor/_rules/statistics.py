@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from shardtensor._communication.exchange import accumulation_dtype
+from shardtensor._communication.movement import move
 from shardtensor._layout import strides
 from shardtensor._layout.cuts import Cut
-from shardtensor._layout.exchange import accumulation_dtype
-from shardtensor._layout.movement import move
 from shardtensor._layout.spec import ShardTensorSpec
-from shardtensor._local import assemble, assemble_sum, fetch, grid_of, spec_of
 from shardtensor._rules.reductions import reduced_spec
+from shardtensor._tensor.local import assemble, assemble_sum, fetch, grid_of, spec_of
 
 
 class Normalised(NamedTuple):

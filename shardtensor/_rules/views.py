@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtensor._context import defers_sums
+from shardtensor._base.context import defers_sums
 from shardtensor._dispatch.layouts import resized
 from shardtensor._dispatch.registry import view
 from shardtensor._layout import cuts, runs
 from shardtensor._layout.cuts import Cut
-from shardtensor._layout.shards import View
 from shardtensor._layout.spec import ShardTensorSpec as Spec
+from shardtensor._tensor.shards import View
 
 aten = torch.ops.aten
 

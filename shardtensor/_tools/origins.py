@@ -7,7 +7,7 @@ import bisect
 import torch
 
 from shardtensor import _torch
-from shardtensor._sites import Site, current_site
+from shardtensor._base.sites import Site, current_site
 from shardtensor._torch import groups
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from shardtensor._communication.signatures import name_ranks
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.runs import Runs
-from shardtensor._layout.signatures import name_ranks
-from shardtensor._local import describe
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.local import describe
+from shardtensor._tensor.tensor import ShardTensor
 
 _SHOWN_RUNS = 3
 

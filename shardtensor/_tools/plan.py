@@ -15,20 +15,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from shardtensor import _context, _events
+from shardtensor._base import context as _context
+from shardtensor._base import events as _events
+from shardtensor._base.errors import format_bytes
+from shardtensor._base.planning import planning
+from shardtensor._base.trees import map_leaves
 from shardtensor._dispatch.gradients import watch_parameters
-from shardtensor._domain import entered
-from shardtensor._errors import format_bytes
+from shardtensor._domain.block import entered
+from shardtensor._domain.scatter import scatter_sample
+from shardtensor._job.startup import _mesh_shape
 from shardtensor._layout.grid import Grid
-from shardtensor._planning import planning
-from shardtensor._scatter import scatter_sample
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._tools.simulation import Simulation
 from shardtensor._tools.tables import table
 from shardtensor._tools.workload import Step, call_model, differentiable_outputs, named_tensors
 from shardtensor._torch import fakes
-from shardtensor._trees import map_leaves
-from shardtensor.startup import _mesh_shape
 
 _LISTED = 10
 #: ``longest_input`` stops when it knows the length to this fraction.

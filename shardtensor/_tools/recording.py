@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import unserializable_hook
 
-from shardtensor import _context, _torch
+from shardtensor import _torch
+from shardtensor._base import context as _context
+from shardtensor._base.sites import is_ours, is_users, user_frame
 from shardtensor._dispatch.call import is_strided, tensors_in
-from shardtensor._local import whole
-from shardtensor._sites import is_ours, is_users, user_frame
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.local import whole
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import groups
 
 

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from shardtensor import _context, _events, _torch
+from shardtensor import _torch
+from shardtensor._base import context as _context
+from shardtensor._base import events as _events
+from shardtensor._base.errors import format_bytes
 from shardtensor._dispatch import ops
 from shardtensor._dispatch.call import is_strided, tensors_in
-from shardtensor._errors import format_bytes
 from shardtensor._layout.grid import LARGE
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._tools.origins import Origins
 from shardtensor._tools.tables import outline, table
 from shardtensor._torch.compiling import never_compiled

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardtensor._trees import Path, map_leaves
+from shardtensor._base.trees import Path, map_leaves
 
 Step = Callable[[Any, Any], Any]
 

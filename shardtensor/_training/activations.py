@@ -13,10 +13,10 @@ import wrapt
 from torch import Tensor
 from torch.autograd.graph import save_on_cpu
 
-from shardtensor._context import local_work
-from shardtensor._layout.shards import Shards
+from shardtensor._base.context import local_work
 from shardtensor._layout.strides import in_order, order_of
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.shards import Shards
+from shardtensor._tensor.tensor import ShardTensor
 
 
 class _SavedShard:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shardtensor._context import local_work
+from shardtensor._base.context import local_work
 from shardtensor._layout.grid import Grid
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import autograd
 from shardtensor._training import sums
 

@@ -16,13 +16,13 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from shardtensor import _context
+from shardtensor._base import context as _context
+from shardtensor._base.trees import leaves
 from shardtensor._layout.grid import Grid
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import autograd, wrappers
 from shardtensor._training import sums
 from shardtensor._training.replicas import Replicas, grid_of_group, on_backward_through, sharded_tensors
-from shardtensor._trees import leaves
 
 _HELD = "_shardtensor_in_ddp"
 _known: weakref.WeakKeyDictionary[DistributedDataParallel, Reducer] = weakref.WeakKeyDictionary()

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardtensor._context import local_work
+from shardtensor._base.context import local_work
 from shardtensor._layout.grid import Grid
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import modules, wrappers
 from shardtensor._torch.wrappers import FsdpUnit
 from shardtensor._training import sums

@@ -16,14 +16,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.hooks import unserializable_hook
 
 from shardtensor import _torch
-from shardtensor._context import local_work
-from shardtensor._errors import ShardingError
+from shardtensor._base.context import local_work
+from shardtensor._base.errors import ShardingError
+from shardtensor._base.trees import leaves
+from shardtensor._communication.movement import from_first_rank
 from shardtensor._layout.grid import Grid
-from shardtensor._layout.movement import from_first_rank
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import autograd
 from shardtensor._training import sums
-from shardtensor._trees import leaves
 
 
 def sharded_tensors(module: nn.Module, remove_duplicate: bool = True) -> dict[str, ShardTensor]:

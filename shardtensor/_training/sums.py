@@ -11,11 +11,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shardtensor._layout.exchange import Selection
+from shardtensor._communication.exchange import Selection
+from shardtensor._communication.movement import start_move
 from shardtensor._layout.grid import Grid
-from shardtensor._layout.movement import start_move
 from shardtensor._layout.spec import ShardTensorSpec
-from shardtensor._tensor import ShardTensor
+from shardtensor._tensor.tensor import ShardTensor
 
 #: Gradients travel in pieces of about this many bytes: enough to hide latency, and little scratch memory.
 BUCKET_BYTES = 2**23

@@ -16,8 +16,8 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.optim import Optimizer
 
+from shardtensor._base.trees import Path, dotted, map_leaves
 from shardtensor._torch import checkpoints
-from shardtensor._trees import Path, dotted, map_leaves
 from shardtensor.checkpoint._folder import CheckpointError
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from torch.distributed.checkpoint import FileSystemReader, Metadata
 
-from shardtensor._errors import ShardingError
+from shardtensor._base.errors import ShardingError
 from shardtensor._torch import checkpoints
 
 MANIFEST, FORMAT, VERSION = "checkpoint.json", "shardtensor.checkpoint", 1

@@ -15,11 +15,11 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardtensor._context import local_work
+from shardtensor._base.context import local_work
+from shardtensor._base.trees import map_leaves
+from shardtensor._domain.scatter import from_root
 from shardtensor._layout.grid import Grid
-from shardtensor._scatter import from_root
 from shardtensor._training.replicas import grid_of_group
-from shardtensor._trees import map_leaves
 from shardtensor.checkpoint import _folder
 from shardtensor.checkpoint._entries import Entry, entries_of, name_of, split
 from shardtensor.checkpoint._folder import CheckpointError, Reader

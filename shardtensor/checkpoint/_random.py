@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardtensor import _random_state
+from shardtensor._base import random_state as _random_state
 from shardtensor._layout.grid import Grid
 
 

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint import ChunkStorageMetadata, DefaultLoadPlanne
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from shardtensor._context import local_work
+from shardtensor._base.context import local_work
 from shardtensor.checkpoint._folder import CheckpointError, Reader
 from shardtensor.checkpoint._io import read_items
 

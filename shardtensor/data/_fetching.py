@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
-from shardtensor._errors import ShardingError
+from shardtensor._base.errors import ShardingError
+from shardtensor._base.trees import Path, dotted, map_leaves
+from shardtensor._domain.outline import Policy
 from shardtensor._layout.cuts import Coordinate
-from shardtensor._outline import Policy
-from shardtensor._trees import Path, dotted, map_leaves
 from shardtensor.data._readers import Slices, is_sliceable, read_box, slice_sample
 
 

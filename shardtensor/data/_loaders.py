@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, DistributedSampler
 
-from shardtensor import _random_state
-from shardtensor._context import local_work
-from shardtensor._errors import ShardingError
+from shardtensor._base import random_state as _random_state
+from shardtensor._base.context import local_work
+from shardtensor._base.errors import ShardingError
+from shardtensor._domain.outline import Policy
+from shardtensor._domain.scatter import deal_sample, from_root
 from shardtensor._layout.grid import Grid
-from shardtensor._outline import Policy
-from shardtensor._scatter import deal_sample, from_root
 from shardtensor.data._fetching import blaming, finishing, outline_batch, slice_batch
 from shardtensor.data._readers import join_slices
 

@@ -15,15 +15,15 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
-from shardtensor._context import local_work
-from shardtensor._conversion import join_pieces
-from shardtensor._errors import ShardingError
+from shardtensor._base.context import local_work
+from shardtensor._base.errors import ShardingError
+from shardtensor._base.trees import leaves
+from shardtensor._domain.outline import Leaf, Policy, fill
 from shardtensor._layout.cuts import Coordinate, Cut
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.placements import Sizes, spec_from_sizes
-from shardtensor._outline import Leaf, Policy, fill
-from shardtensor._tensor import ShardTensor
-from shardtensor._trees import leaves
+from shardtensor._tensor.conversion import join_pieces
+from shardtensor._tensor.tensor import ShardTensor
 
 
 def is_sliceable(value: Any) -> bool:

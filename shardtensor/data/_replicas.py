@@ -9,8 +9,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DistributedSampler
 
-from shardtensor import _random_state
-from shardtensor._context import local_work
+from shardtensor._base import random_state as _random_state
+from shardtensor._base.context import local_work
 from shardtensor._layout.grid import Grid
 
 

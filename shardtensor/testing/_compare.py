@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardtensor._conversion import reshard
-from shardtensor._domain import domain_parallel
+from shardtensor._base.trees import map_leaves
+from shardtensor._domain.block import domain_parallel
+from shardtensor._domain.scatter import materialize
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.spec import ShardTensorSpec
-from shardtensor._scatter import materialize
-from shardtensor._tensor import ShardTensor
-from shardtensor._trees import map_leaves
+from shardtensor._tensor.conversion import reshard
+from shardtensor._tensor.tensor import ShardTensor
 
 
 class Sharded:

@@ -25,9 +25,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardtensor._base.random_state import seed_all
+from shardtensor._base.trees import map_leaves
 from shardtensor._layout.grid import Grid
-from shardtensor._random_state import seed_all
-from shardtensor._trees import map_leaves
 from shardtensor.testing._compare import Sharded, assert_matches_serial
 
 #: Seconds that the other ranks get to finish once one has failed.

@@ -9,7 +9,8 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import shard_utils
-from shard_utils import _pipeline, _schedules
+from shard_utils._products import pipeline as _pipeline
+from shard_utils._products import schedules as _schedules
 from shardtensor.testing import Sharded
 from tests.meter import meter
 from tests.samples import collectives, line, pair, randn, scattered, single

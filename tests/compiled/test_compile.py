@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shard_utils
 import shardtensor as st
-from shardtensor._layout import opaque
+from shardtensor._communication import opaque
 from shardtensor.testing import Sharded, assert_matches_serial
 from tests.compiled import blocks
 from tests.meter import meter

@@ -18,11 +18,11 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
 import shardtensor as st
-from shardtensor.cli import main
-from shardtensor.fold import command, run
-from shardtensor.fold.fasta import Chain
-from shardtensor.fold.memory import MemoryMeter
-from shardtensor.fold.model import DEMO_NOTICE, demo_model
+from shardtensor._cli.fold import command, run
+from shardtensor._cli.fold.fasta import Chain
+from shardtensor._cli.fold.memory import MemoryMeter
+from shardtensor._cli.fold.model import DEMO_NOTICE, demo_model
+from shardtensor._cli.main import main
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
 

@@ -2,8 +2,8 @@ import gzip
 
 import pytest
 
-from shardtensor.fold.errors import FoldError
-from shardtensor.fold.fasta import EXAMPLE, MAX_RESIDUES, Chain, chain_name, looks_like_dna, read_fasta
+from shardtensor._cli.fold.errors import FoldError
+from shardtensor._cli.fold.fasta import EXAMPLE, MAX_RESIDUES, Chain, chain_name, looks_like_dna, read_fasta
 
 CLEAN = ">first\nMKTAYIAK\n>second é\nGSHMX\n"
 

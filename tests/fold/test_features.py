@@ -1,8 +1,8 @@
 import torch
 from transformers.models.esmfold2.protein_utils import prepare_protein_features
 
-from shardtensor.fold.fasta import Chain
-from shardtensor.fold.features import TOKEN_DIMS, featurise, no_bonds
+from shardtensor._cli.fold.fasta import Chain
+from shardtensor._cli.fold.features import TOKEN_DIMS, featurise, no_bonds
 
 ALL_RESIDUES = "ACDEFGHIKLMNPQRSTVWYX"
 

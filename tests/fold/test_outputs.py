@@ -9,12 +9,12 @@ import matplotlib.image
 import pytest
 import torch
 
-from shardtensor.fold.errors import FoldError
-from shardtensor.fold.fasta import Chain, chain_name
-from shardtensor.fold.features import featurise
-from shardtensor.fold.mmcif import to_mmcif
-from shardtensor.fold.outputs import write_outputs
-from shardtensor.fold.prediction import Prediction
+from shardtensor._cli.fold.errors import FoldError
+from shardtensor._cli.fold.fasta import Chain, chain_name
+from shardtensor._cli.fold.features import featurise
+from shardtensor._cli.fold.mmcif import to_mmcif
+from shardtensor._cli.fold.outputs import write_outputs
+from shardtensor._cli.fold.prediction import Prediction
 
 
 def example(*sequences, header="a protein"):

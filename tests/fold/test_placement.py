@@ -5,10 +5,10 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 import shardtensor as st
-from shardtensor.fold.fasta import Chain
-from shardtensor.fold.model import check_weights, load_model
-from shardtensor.fold.placement import place
-from shardtensor.fold.run import fold_sharded
+from shardtensor._cli.fold.fasta import Chain
+from shardtensor._cli.fold.model import check_weights, load_model
+from shardtensor._cli.fold.placement import place
+from shardtensor._cli.fold.run import fold_sharded
 
 CPU = torch.device("cpu")
 

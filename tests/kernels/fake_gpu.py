@@ -19,11 +19,11 @@ from torch.utils._pytree import tree_leaves
 import shard_utils as su
 import shardtensor as st
 from shard_utils._kernels import selection
-from shardtensor._context import Settings
-from shardtensor._domain import entered
+from shardtensor._base.context import Settings
+from shardtensor._cli.bench.workloads import DEFAULTS, inputs_of
+from shardtensor._domain.block import entered
 from shardtensor._layout.grid import Grid
 from shardtensor._torch.fakes import DataDependentOutputException, DynamicOutputShapeException, fake_world
-from shardtensor.bench.workloads import DEFAULTS, inputs_of
 from shardtensor.testing import Sharded
 from tests.algorithms import test_fusion as models
 from tests.ops.test_stays_sharded import OPS

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import shardtensor as st
-from shardtensor._trees import map_leaves
+from shardtensor._base.trees import map_leaves
 
 SINGLE, PAIR, MSA, DEPTH = 24, 16, 12, 5
 #: The token dims of the inputs below, under the names that the libraries give them.

@@ -9,7 +9,7 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import shardtensor as st
-from shardtensor.fold.model import demo_model
+from shardtensor._cli.fold.model import demo_model
 from shardtensor.testing import Sharded
 from tests.meter import meter
 from tests.samples import collectives, randn, scattered

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 import shard_utils
-from shardtensor._doctor import machine
-from shardtensor._doctor.collectives import TRIALS
-from shardtensor._doctor.remedies import remedy_for
-from shardtensor.cli import main
+from shardtensor._cli.doctor import machine
+from shardtensor._cli.doctor.collectives import TRIALS
+from shardtensor._cli.doctor.remedies import remedy_for
+from shardtensor._cli.main import main
 from tests.tools.jobs import environment
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="plants faults in forked ranks")

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 import shardtensor as st
-from shardtensor._layout import transport
-from shardtensor._sites import Site
-from shardtensor._watch.statements import FINISHED, RUNNING, Statement, Wait
-from shardtensor._watch.verdicts import DEAD, judge
+from shardtensor._base.sites import Site
+from shardtensor._communication import transport
+from shardtensor._job.watch.statements import FINISHED, RUNNING, Statement, Wait
+from shardtensor._job.watch.verdicts import DEAD, judge
 from tests.samples import assert_works, scattered
 from tests.tools.jobs import environment, marked, running, torchrun
 

@@ -7,9 +7,9 @@ from torch import nn
 
 import shardtensor as st
 from benchmarks import predictions
+from shardtensor._cli.fold.model import demo_model
+from shardtensor._cli.main import main
 from shardtensor._tools.workload import call_model, differentiable_outputs
-from shardtensor.cli import main
-from shardtensor.fold.model import demo_model
 from tests.meter import meter
 from tests.tools.jobs import marked
 from tutorials import pair_model

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardtensor as st
-from shardtensor import _offload
+from shardtensor._training import offload as _offload
 from tests.samples import scattered
 
 

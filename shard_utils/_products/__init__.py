@@ -1,0 +1,1 @@
+"""Distributed matrix products and einsums."""

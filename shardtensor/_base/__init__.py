@@ -1,0 +1,1 @@
+"""Errors, call sites, scopes, observers and trees, which every other folder uses."""

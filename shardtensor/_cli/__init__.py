@@ -1,0 +1,1 @@
+"""The ``shardtensor`` command and its subcommands."""

@@ -1,0 +1,1 @@
+"""Moving data between ranks, and making the ranks agree."""

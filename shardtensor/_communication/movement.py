@@ -1,0 +1,145 @@
+"""The one way that data moves: each rank holds a box and wants another, and the overlaps make one all-to-all."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shardtensor._communication.exchange import Box, Combine, Exchange, Selection, intersect
+from shardtensor._layout import runs
+from shardtensor._layout.cuts import Coordinate, Cut
+from shardtensor._layout.grid import Grid
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._layout.strides import Order
+
+#: Past this many elements, a sum over three or more ranks is cheaper as a scatter and a gather.
+_TWO_STEP_SUM = 4096
+
+
+def _summed_axes(source: ShardTensorSpec, target: ShardTensorSpec) -> list[int]:
+    return [axis for axis in source.partial if axis not in target.partial]
+
+
+def _wanted(source: ShardTensorSpec, target: ShardTensorSpec, at: Coordinate) -> Box | None:
+    """A value becomes a pending sum by going to the first rank of the axis; the others hold zeros."""
+    return None if any(at[axis] for axis in target.partial if axis not in source.partial) else target.box(at)
+
+
+@functools.lru_cache(maxsize=16384)
+def traffic(source: ShardTensorSpec, target: ShardTensorSpec) -> int:
+    """The most elements that any rank receives from others, not counting the saving of a two-step sum."""
+    if (source.cuts, source.partial) == (target.cuts, target.partial):
+        return 0
+    terms = math.prod(source.grid.sides(_summed_axes(source, target)).values())
+    most = 0
+    for at in source.grid.coordinates:
+        if (wanted := _wanted(source, target, at)) is not None:
+            own = intersect(wanted, source.box(at))
+            kept = 0 if own is None else math.prod(map(runs.count, own))
+            most = max(most, terms * math.prod(target.shape_at(at)) - kept)
+    return most
+
+
+def exchange(source: ShardTensorSpec, target: ShardTensorSpec, communicates: bool = True) -> Exchange:
+    """Plan a movement without caching it, for layouts that depend on values."""
+    grid, summed = source.grid, _summed_axes(source, target)
+    # Among replicas, a rank asks the one that shares its position.
+    replicated = [axis for axis in range(len(grid.shape)) if axis not in source.cut_axes and axis not in summed]
+    held, wanted = source.box(), _wanted(source, target, grid.coordinate)
+    sends, receives = {}, {}
+    for peer, at in enumerate(grid.coordinates):
+        if any(at[axis] != grid.coordinate[axis] for axis in replicated):
+            continue
+        theirs = _wanted(source, target, at)
+        if theirs is not None and (common := intersect(held, theirs)) is not None:
+            sends[peer] = Selection(common, held)
+        if wanted is not None and (common := intersect(source.box(at), wanted)) is not None:
+            receives[peer] = Selection(common, wanted)
+    later = frozenset(peer for peer in receives if any(grid.coordinates[peer][axis] for axis in summed))
+    stays_cut = source.cut_axes == target.cut_axes and not (source.partial or target.partial)
+    return Exchange(grid, sends, receives, target.local_shape, communicates, later, stays_cut)
+
+
+@functools.lru_cache(maxsize=16384)
+def _plan(source: ShardTensorSpec, target: ShardTensorSpec) -> Exchange:
+    return exchange(source, target, traffic(source, target) > 0)
+
+
+@functools.lru_cache(maxsize=4096)
+def _halfway(source: ShardTensorSpec, target: ShardTensorSpec) -> ShardTensorSpec | None:
+    """The layout between the scatter and the gather of a two-step sum, if that pays."""
+    axes = [axis for axis in _summed_axes(source, target) if axis not in target.cut_axes]
+    sides = source.grid.sides(axes)
+    dims = [dim for dim, cut in enumerate(target.cuts) if cut is None]
+    if math.prod(sides.values()) < 3 or target.largest_shard < _TWO_STEP_SUM or not dims:
+        return None
+    longest = max(dims, key=lambda dim: target.shape[dim])
+    return target.with_cuts({longest: Cut.balanced(sides, target.shape[longest])})
+
+
+def move(
+    local: Tensor,
+    source: ShardTensorSpec,
+    target: ShardTensorSpec,
+    order: Order | None = None,
+    combine: Combine = Tensor.add_,
+) -> Tensor:
+    """This rank's shard under ``target``. It may be a view of ``local``."""
+    if source is target:
+        return local
+    return start_move(local, source, target, order, combine)()
+
+
+def start_move(
+    local: Tensor,
+    source: ShardTensorSpec,
+    target: ShardTensorSpec,
+    order: Order | None = None,
+    combine: Combine = Tensor.add_,
+    out: Tensor | None = None,
+) -> Callable[[], Tensor]:
+    """Begin a ``move``. Every rank calls the result once, to wait for it, and leaves ``local`` as it is until then.
+
+    ``out`` is memory for the result, such as the inside of a padded tensor.
+    """
+    if (source.cuts, source.partial) == (target.cuts, target.partial):
+        return lambda: local if out is None else out.copy_(local)
+    if source.partial and (halfway := _halfway(source, target)):
+        scattered = _plan(source, halfway).start(local, order, combine)
+        return lambda: _plan(halfway, target).start(scattered(), order, combine, out)()
+    return _plan(source, target).start(local, order, combine, out)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan_back(windows: ShardTensorSpec, target: ShardTensorSpec) -> Exchange:
+    grid = windows.grid
+    reaches_others = traffic(target, windows) > 0 or windows.cut_axes != target.cut_axes
+    plan = exchange(windows, target, reaches_others)
+    # A rank's own term usually covers its whole shard, and going first spares it the zeros.
+    first = grid.rank if windows.cut_axes == target.cut_axes else None
+    receives = dict(sorted(plan.receives.items(), key=lambda entry: entry[0] != first))
+    return replace(plan, receives=receives, later_terms=frozenset(list(receives)[1:]))
+
+
+def move_back(
+    local: Tensor,
+    windows: ShardTensorSpec,
+    target: ShardTensorSpec,
+    order: Order | None = None,
+    combine: Combine = Tensor.add_,
+) -> Tensor:
+    """The adjoint of moving to ``windows``, whose parts may overlap: terms add up, and what none holds is zero."""
+    return _plan_back(windows, target)(local, order, combine)
+
+
+def from_first_rank(local: Tensor, grid: Grid) -> Tensor:
+    """A copy of the first rank's tensor, on every rank."""
+    owned = Cut.from_lengths(grid.sides(range(len(grid.shape))), [1] + [0] * (grid.size - 1))
+    source = ShardTensorSpec.whole(grid, (1, *local.shape)).with_cuts({0: owned})
+    shared = move(local[None][: source.local_shape[0]], source, source.gathered([0]))
+    return torch.empty_like(local).copy_(shared[0])

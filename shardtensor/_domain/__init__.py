@@ -1,0 +1,1 @@
+"""``domain_parallel``, and putting samples on a mesh."""

@@ -1,0 +1,245 @@
+"""Run a function on several local ranks, for demos, tests and notebooks.
+
+``torch.multiprocessing.spawn`` returns no results, loses the type of an error, often blames a rank that only
+lost its peer, and cannot interrupt a rank that waits in a collective when the parent is killed. Hence this module.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import io
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardtensor._base.errors import RankError
+from shardtensor._job.startup import _accelerator, _claim_device, _Job, _loopback, _start_group
+from shardtensor._job.watch import watchdog
+
+__all__ = ["launch"]
+
+T = TypeVar("T")
+
+# How long a finished rank stays connected. Its peers may still be reading what it sent; but if they
+# wait for more, only its leaving turns their wait into an error.
+_LINGER_SECONDS = 10.0
+
+
+def launch(function: Callable[[], T], ranks: int) -> list[T]:
+    """Call ``function()`` in ``ranks`` new processes on this machine, and return their results in rank order.
+
+    Each process has the default process group, its own GPU if there are any, and a share of the CPU threads.
+    Returned tensors arrive on the CPU. The first error on any rank ends all of them and is raised here, with
+    its rank and traceback in a note. No rank outlives this call or this process.
+
+    On Linux without a GPU the ranks are forked, so any callable works. Elsewhere, and from a process that has
+    a process group, they are new interpreters: a script must then call this under
+    ``if __name__ == "__main__":``, and lambdas, closures and a notebook's functions need ``cloudpickle``.
+    """
+    _check_ranks(ranks)
+    if not callable(function):
+        raise TypeError(f"launch needs a function that takes no arguments, not {type(function).__name__}")
+    forked = _can_fork()
+    context: Any = multiprocessing.get_context("fork" if forked else "spawn")
+    work = function if forked else _pack_function(function)
+    threads = max(1, torch.get_num_threads() // ranks)
+    processes: list[BaseProcess] = []
+    pipes: list[Connection] = []
+    failures: list[Exception] = []
+
+    def start(folder: str) -> None:
+        try:
+            for rank in range(ranks):
+                ours, theirs = context.Pipe()
+                process = context.Process(target=_serve, args=(work, _Job(rank, ranks, rank), threads, folder, theirs))
+                process.start()
+                theirs.close()
+                processes.append(process)
+                pipes.append(ours)
+        except Exception as error:
+            failures.append(error)
+
+    with tempfile.TemporaryDirectory(prefix="shardtensor-", ignore_cleanup_errors=True) as folder:
+        # A child forked from a thread that has used OpenMP waits for ever on that thread's lost workers.
+        starter = threading.Thread(target=start, args=(folder,))
+        starter.start()
+        try:
+            starter.join()
+            if failures:
+                raise failures[0]
+            results = _collect(processes, pipes)
+            for pipe in pipes:
+                with suppress(OSError):  # it has stopped lingering
+                    pipe.send_bytes(b"leave")
+            for process in processes:
+                process.join(_LINGER_SECONDS)
+            return results
+        finally:
+            starter.join()
+            for process in processes:
+                process.kill()
+            for process, pipe in zip(processes, pipes, strict=True):
+                process.join()
+                pipe.close()
+
+
+def _check_ranks(ranks: int) -> None:
+    if not isinstance(ranks, int) or isinstance(ranks, bool) or ranks < 1:
+        raise ValueError(f"ranks must be a whole number, 1 or more, not {ranks!r}")
+    accelerator = _accelerator()
+    if accelerator is not None and ranks > (count := torch.accelerator.device_count()):
+        raise ValueError(
+            f"{ranks} ranks need {ranks} {accelerator.type} devices, but this machine shows {count}. "
+            "Ask for fewer ranks, or hide the devices (CUDA_VISIBLE_DEVICES=) to run on the CPU."
+        )
+
+
+def _can_fork() -> bool:
+    """Neither a GPU driver nor a process group survives a fork, and on macOS the system libraries do not."""
+    return sys.platform == "linux" and not torch.accelerator.is_available() and not dist.is_initialized()
+
+
+def _pack(value: object) -> bytes:
+    """By value: torch's own transport between processes shares memory with a sender that must stay alive."""
+    pickler = importlib.import_module("cloudpickle") if importlib.util.find_spec("cloudpickle") else pickle
+    buffer = io.BytesIO()
+    torch.save(value, buffer, pickle_module=pickler)
+    return buffer.getvalue()
+
+
+def _unpack(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+
+
+def _pack_function(function: Callable[[], object]) -> bytes:
+    advice = "Define it at the top level of a module, or run `pip install cloudpickle`."
+    by_name_only = importlib.util.find_spec("cloudpickle") is None
+    in_notebook = getattr(function, "__module__", "") == "__main__" and not hasattr(sys.modules["__main__"], "__file__")
+    if by_name_only and in_notebook:
+        raise TypeError(f"New ranks cannot import {function!r}, which has no source file. {advice}")
+    try:
+        return _pack(function)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise TypeError(f"Cannot send {function!r} to new ranks: {error}. {advice * by_name_only}".strip()) from error
+
+
+def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> list[Any]:
+    results: dict[int, Any] = {}
+    while waiting := [rank for rank in range(len(pipes)) if rank not in results]:
+        # With a timeout, since the workers of a dead rank can hold its pipe open.
+        wait([pipes[rank] for rank in waiting], timeout=1.0)
+        for rank in waiting:
+            alive = processes[rank].is_alive()
+            if not pipes[rank].poll():
+                if alive:
+                    continue
+                raise _death(rank, processes[rank])
+            try:
+                data, trace = pipes[rank].recv()
+            except (EOFError, OSError):
+                raise _death(rank, processes[rank]) from None
+            if trace is None:
+                results[rank] = _unpack(data)
+                continue
+            # A failed rank stays connected, so this error is the first, unless it is the echo of a peer's death.
+            ended = wait([processes[peer].sentinel for peer in waiting], timeout=0.2)
+            for peer in waiting:
+                if processes[peer].sentinel in ended:
+                    processes[peer].join()
+                    if processes[peer].exitcode:
+                        raise _death(peer, processes[peer])
+            raise _rebuild_error(rank, data, trace)
+    return [results[rank] for rank in range(len(pipes))]
+
+
+def _death(rank: int, process: BaseProcess) -> ChildProcessError:
+    process.join(_LINGER_SECONDS)
+    code = process.exitcode or 0
+    if code >= 0:
+        return ChildProcessError(f"Rank {rank} exited with code {code} before it returned")
+    hint = ", as happens when the machine runs out of memory" if -code == signal.SIGKILL else ""
+    return ChildProcessError(f"Rank {rank} was ended by signal {-code} ({signal.strsignal(-code)}){hint}")
+
+
+def _rebuild_error(rank: int, data: bytes, trace: str) -> Exception:
+    error = None
+    with suppress(Exception):  # not every exception survives pickling
+        error = _unpack(data)
+    if not isinstance(error, Exception):
+        error = RuntimeError(trace.strip().splitlines()[-1])
+    if trace:
+        error.add_note(f"Raised on rank {rank}:\n{trace.rstrip()}")
+    return error
+
+
+def _serve(work: Callable[[], object] | bytes, job: _Job, threads: int, folder: str, pipe: Connection) -> None:
+    """The life of one rank."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every rank, but is the parent's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_follow_parent, args=(folder,), daemon=True).start()
+    os.environ.update(
+        RANK=str(job.rank),
+        LOCAL_RANK=str(job.rank),
+        WORLD_SIZE=str(job.size),
+        LOCAL_WORLD_SIZE=str(job.size),
+        GLOO_SOCKET_IFNAME=_loopback(),
+    )
+    answered = threading.Lock()
+
+    def answer(data: bytes, trace: str | None) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        with suppress(OSError):  # the parent is gone
+            if answered.acquire(blocking=False):
+                pipe.send((data, trace))
+            pipe.poll(_LINGER_SECONDS if trace is None else None)
+
+    watchdog.announce = lambda verdict: answer(_pack(RankError(verdict)), "")
+    data, trace = b"", None
+    try:
+        torch.set_num_threads(threads)
+        _start_group(dist.FileStore(os.path.join(folder, "store"), job.size), job, _claim_device(job))
+        function = _unpack(work) if isinstance(work, bytes) else work
+        data = _pack(function())
+        watchdog.stop()
+    except BaseException as error:
+        trace = traceback.format_exc()
+        with suppress(Exception):
+            data = _pack(watchdog.explain(error))
+    answer(data, trace)
+    if trace is None and dist.is_initialized():
+        dist.destroy_process_group()
+    if not _parent().is_alive():
+        _follow_parent(folder)
+
+
+def _parent() -> BaseProcess:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    return parent
+
+
+def _follow_parent(folder: str) -> None:
+    """End this rank when the parent ends without a chance to do it, even in the middle of a collective."""
+    pid = os.getppid()
+    # The pipe behind is_alive() stays open while any later fork of the parent lives; the parent's id does not.
+    while _parent().is_alive() and os.getppid() == pid:
+        _parent().join(0.5)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)

@@ -1,0 +1,1 @@
+"""The tensor class, its storage, and conversion to and from other tensors."""

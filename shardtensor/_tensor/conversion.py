@@ -1,0 +1,246 @@
+"""Differentiable changes of layout, and the ways in and out: plain tensors and DTensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from shardtensor._base.context import local_work
+from shardtensor._base.errors import ShardingError
+from shardtensor._communication.movement import move, move_back
+from shardtensor._dispatch.gradients import watch
+from shardtensor._layout import placements as parse
+from shardtensor._layout.grid import Grid
+from shardtensor._layout.spec import Interleaved, ShardTensorSpec
+from shardtensor._layout.strides import dense_strides, order_of
+from shardtensor._tensor.local import assemble, fetch, owned, spec_of
+from shardtensor._tensor.shards import Shards
+from shardtensor._tensor.tensor import ShardTensor
+
+
+class _FromLocal(Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, spec: ShardTensorSpec, order: Sequence[int] | None) -> ShardTensor:
+        ctx.spec = spec.summed
+        shards = Shards(local.detach().resolve_conj().resolve_neg(), spec, dense_strides(spec.shape, order))
+        shards.declared_partial = bool(spec.partial)
+        return ShardTensor(shards)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return local_piece(grad, ctx.spec), None, None
+
+
+class _ToLocal(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, spec: ShardTensorSpec, grad_spec: ShardTensorSpec, copy: bool) -> Tensor:
+        ctx.grad_spec = grad_spec
+        with local_work():
+            local = fetch(tensor, spec)
+            return (owned(local, tensor) if copy else local).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        tensor = join_pieces(grad.full_tensor() if isinstance(grad, ShardTensor) else grad, ctx.grad_spec)
+        tensor._shards.declared_partial = False
+        return tensor, None, None, None
+
+
+class _Reshard(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, spec: ShardTensorSpec, order: Sequence[int] | None) -> ShardTensor:
+        ctx.spec = tensor.spec.summed if isinstance(tensor, ShardTensor) else None
+        ctx.order = order = order or order_of(tensor.stride())
+        with local_work():
+            result = assemble(owned(fetch(tensor, spec, order), tensor).detach(), spec, order)
+        result._shards.declared_partial = bool(spec.partial)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return (reshard(grad, ctx.spec) if ctx.spec else grad), None, None
+
+
+class _ToWindows(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, windows: ShardTensorSpec) -> Tensor:
+        ctx.windows, ctx.spec = windows, spec_of(tensor, windows.grid).summed
+        with local_work():
+            return owned(move(fetch(tensor, ctx.spec), ctx.spec, windows), tensor).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _FromWindows.apply(
+            grad.full_tensor() if isinstance(grad, ShardTensor) else grad, ctx.windows, ctx.spec
+        ), None
+
+
+class _FromWindows(Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, windows: ShardTensorSpec, spec: ShardTensorSpec) -> ShardTensor:
+        ctx.windows = windows
+        with local_work():
+            return assemble(move_back(local.detach(), windows, spec), spec)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _ToWindows.apply(grad, ctx.windows), None, None
+
+
+def fetch_windows(tensor: Tensor, windows: ShardTensorSpec) -> Tensor:
+    """A plain copy of this rank's box under ``spec.with_parts(...)``. Differentiable: overlaps add up."""
+    watch(tensor)
+    return _ToWindows.apply(tensor, windows)
+
+
+def join_pieces(local: Tensor, spec: ShardTensorSpec, order: Sequence[int] | None = None) -> ShardTensor:
+    """The tensor whose shard under ``spec`` is ``local``. Differentiable, and does not communicate."""
+    return _FromLocal.apply(local, spec, order)
+
+
+def local_piece(tensor: Tensor, spec: ShardTensorSpec, grad_partial: Sequence[int] = (), copy: bool = False) -> Tensor:
+    """This rank's shard under ``spec``. Differentiable; the gradient is summed over the axes ``grad_partial``."""
+    watch(tensor)
+    return _ToLocal.apply(tensor, spec, spec.with_partial(grad_partial), copy)
+
+
+def reshard(tensor: Tensor, spec: ShardTensorSpec, order: Sequence[int] | None = None) -> ShardTensor:
+    """``tensor`` itself if it has this layout, or else a copy that does. Differentiable."""
+    if isinstance(tensor, ShardTensor) and tensor._shards.spec == spec:
+        return tensor
+    watch(tensor)
+    return _Reshard.apply(tensor, spec, order)
+
+
+def _partial_axes(placements: Sequence[Placement] | None, spec: ShardTensorSpec) -> list[int]:
+    if placements is None:
+        return []
+    expected = spec.summed.placements
+    fits = [
+        ours == theirs or (ours.is_replicate() and theirs == Partial())
+        for ours, theirs in zip(expected, placements, strict=False)
+    ]
+    if len(placements) != len(expected) or not all(fits):
+        raise ShardingError(
+            f"grad_placements={placements} may differ from {expected} only by Partial() for Replicate()."
+        )
+    return [axis for axis, placement in enumerate(placements) if placement.is_partial()]
+
+
+def to_local(tensor: ShardTensor, grad_placements: Sequence[Placement] | None) -> Tensor:
+    return local_piece(tensor, tensor.spec, _partial_axes(grad_placements, tensor.spec))
+
+
+def full_tensor(tensor: ShardTensor, grad_placements: Sequence[Placement] | None) -> Tensor:
+    spec = ShardTensorSpec.whole(tensor.spec.grid, tensor.spec.shape)
+    return local_piece(tensor, spec, _partial_axes(grad_placements, spec), copy=True)
+
+
+def redistribute(
+    tensor: ShardTensor, mesh: DeviceMesh | None, placements: Sequence[Placement] | None, sizes: parse.Sizes
+) -> ShardTensor:
+    grid = tensor.spec.grid
+    if mesh is not None and Grid.of(mesh) is not grid:
+        raise ShardingError(
+            f"redistribute() cannot move from {grid.mesh} to {mesh}. Use materialize() and scatter_tensor()."
+        )
+    placements = _plain_placements(tensor) if placements is None else placements
+    spec = parse.spec_from_sizes(grid, tensor.spec.shape, placements, sizes)
+    if any(isinstance(placement, Partial) and placement.reduce_op != "sum" for placement in placements):
+        raise ShardingError(f"redistribute() can only leave a sum pending, not {placements}. Use Replicate().")
+    return reshard(tensor, spec)
+
+
+def _plain_placements(tensor: ShardTensor) -> list[Placement]:
+    return [Shard(p.dim) if isinstance(p, Interleaved) else p for p in tensor.placements]
+
+
+def _as_sum(local: Tensor, spec: ShardTensorSpec, placements: Sequence[Placement]) -> Tensor:
+    for axis, placement in enumerate(placements):
+        if isinstance(placement, Partial) and placement.reduce_op == "avg":
+            local = local / spec.grid.shape[axis]
+        elif isinstance(placement, Partial) and placement.reduce_op != "sum":
+            raise ShardingError(
+                f"{placement!r} is not supported: only sums and averages may be pending. Reduce it first."
+            )
+    return local
+
+
+def _check_stated_shapes(
+    spec: ShardTensorSpec, stated: Any, global_shape: Any, placements: Sequence[Placement]
+) -> None:
+    found = f"the pieces make {spec.shape}, {spec.describe()}"
+    if global_shape is not None and tuple(global_shape) != spec.shape:
+        raise ShardingError(f"global_shape is {tuple(global_shape)}, but {found}.")
+    if isinstance(stated, Mapping):
+        for axis, shapes in stated.items():
+            dim = getattr(placements[axis], "dim", None) if axis in range(len(placements)) else None
+            cut = None if dim is None else spec.cuts[dim]
+            if cut and len(cut.axes) == 1 and tuple(shape[dim] for shape in shapes) != cut.lengths:
+                raise ShardingError(f"sharding_shapes gives {list(shapes)} for mesh axis {axis}, but {found}.")
+    elif stated == "chunk":
+        if global_shape is None:
+            raise ShardingError('sharding_shapes="chunk" needs global_shape.')
+        if parse.chunked_spec(spec.grid, spec.shape, placements) != spec:
+            raise ShardingError(f'sharding_shapes="chunk" means the cuts of torch.chunk, but {found}. Use "infer".')
+    elif stated != "infer":
+        raise ShardingError(f'sharding_shapes must be "infer", "chunk" or a dict of shapes, not {stated!r}.')
+
+
+def from_local(
+    local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], sharding_shapes: Any, global_shape: Any
+) -> ShardTensor:
+    grid = Grid.of(mesh)
+    # A piece can only be known to fit by asking the others, whatever the caller says of their shapes.
+    is_plain = isinstance(local, Tensor) and not isinstance(local, ShardTensor | DTensor)
+    facts: dict[str, Any] = {"type": "Tensor" if is_plain else type(local).__name__}
+    if is_plain:
+        facts |= {
+            "dtype": local.dtype,
+            "requires_grad": local.requires_grad and torch.is_grad_enabled(),
+            "placements": repr(list(placements) if isinstance(placements, Sequence) else placements),
+            "global_shape": None if global_shape is None else tuple(global_shape),
+        }
+    everyone = grid.all_objects((facts, tuple(local.shape), local.stride()) if is_plain else (facts, (), ()))
+    if any(theirs["type"] != "Tensor" for theirs, _, _ in everyone):
+        kinds = [theirs["type"] for theirs, _, _ in everyone]
+        raise ShardingError(f"from_local needs a plain tensor on every rank, even if an empty one, but got {kinds}.")
+    for name in facts:
+        if len(set(values := [theirs[name] for theirs, _, _ in everyone])) > 1:
+            raise ShardingError(f"from_local: the ranks disagree in {name}: {values}. Pass the same on every rank.")
+    spec = parse.spec_from_pieces(grid, [shape for _, shape, _ in everyone], placements)
+    grid.agree(lambda: _check_stated_shapes(spec, sharding_shapes, global_shape, placements))
+    grid.remember(spec.cuts)
+    _, _, strides = max(everyone, key=lambda piece: math.prod(piece[1]))
+    with local_work():
+        return join_pieces(_as_sum(local.to(grid.device), spec, placements), spec, order_of(strides))
+
+
+def from_dtensor(dtensor: DTensor) -> ShardTensor:
+    mesh = dtensor.device_mesh
+    known = [p if type(p) in (Shard, Replicate) or p == Partial() else Replicate() for p in dtensor.placements]
+    if tuple(known) != dtensor.placements:
+        dtensor = dtensor.redistribute(mesh, known)
+    spec = parse.chunked_spec(Grid.of(mesh), dtensor.shape, known)
+    with local_work():
+        local = dtensor.to_local(grad_placements=spec.summed.placements)
+        local = local.wait() if hasattr(local, "wait") and not local.requires_grad else local
+        # DTensor gives an empty shard any shape with no elements.
+        return join_pieces(
+            local if local.numel() else local.reshape(spec.local_shape), spec, order_of(dtensor.stride())
+        )
+
+
+def to_dtensor(tensor: ShardTensor) -> DTensor:
+    placements = _plain_placements(tensor)
+    spec = parse.chunked_spec(tensor.spec.grid, tensor.spec.shape, placements)
+    with local_work():
+        local = local_piece(tensor, spec).contiguous()
+        return DTensor.from_local(local, spec.mesh, placements, shape=tensor.shape, stride=dense_strides(spec.shape))
