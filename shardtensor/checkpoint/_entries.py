@@ -6,7 +6,12 @@ tensors' places. So keys of any type and empty containers come back as they were
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+import dataclasses
+import operator
+from collections import deque
+from collections.abc import Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,16 +27,17 @@ from shardtensor.checkpoint._folder import CheckpointError
 
 
 class Entry:
-    """A tree of tensors and other values."""
-
-    #: Whether the tensors that are loaded into must be exactly those that were saved.
-    is_strict = True
+    """Something that is saved as a tree of tensors and other values."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def tree(self) -> Any:
         return self.value
+
+    def is_strict(self, path: Path) -> bool:
+        """Whether the tensor here must have been saved, in the shape that it has now."""
+        return True
 
     def allocate(self, path: Path, saved: Tensor) -> Tensor:
         """Room for a saved tensor that ``tree`` does not have."""
@@ -45,13 +51,15 @@ class Entry:
 
 
 class _Stateful(Entry):
-    is_strict = False
+    def is_strict(self, path: Path) -> bool:
+        return False
 
     def tree(self) -> Any:
         return self.value.state_dict()
 
     def restore(self, tree: Any) -> Any:
-        self.value.load_state_dict(tree)
+        # Release 0.1.0 pickled the object itself if it was inside a list or a dict.
+        self.value.load_state_dict(tree.state_dict() if _is_stateful(tree) else tree)
         return self.value
 
 
@@ -69,10 +77,8 @@ class _Module(Entry):
         return self.value
 
 
-class _Optimiser(Entry):
+class _Optimiser(_Stateful):
     """Torch's helper for optimisers makes their state by taking a step, and cannot load one with unused parameters."""
-
-    is_strict = False
 
     def __init__(self, value: Optimizer, names: Mapping[int, str]) -> None:
         super().__init__(value)
@@ -91,6 +97,8 @@ class _Optimiser(Entry):
         return super().allocate(path, saved)
 
     def check(self, saved: Any, key: str) -> None:
+        if not isinstance(saved, Mapping) or "param_groups" not in saved:
+            raise CheckpointError(f"What was saved as {key!r} is no optimiser. Order the state as when saving.")
         theirs, ours = ([sorted(group["params"]) for group in tree["param_groups"]] for tree in (saved, self.tree()))
         if theirs != ours:
             odd = sorted({name for group in theirs for name in group} ^ self._parameters.keys())
@@ -109,25 +117,88 @@ class _Optimiser(Entry):
         return self.value
 
 
+class _Container(Entry):
+    """A dict, list, tuple, namespace or dataclass with stateful objects somewhere inside."""
+
+    def __init__(self, value: Any, parts: dict[Any, Entry]) -> None:
+        super().__init__(value)
+        #: The children that are such objects, or hold some.
+        self._parts = parts
+
+    def tree(self) -> Any:
+        return _with_children(self.value, {key: part.tree() for key, part in self._parts.items()})
+
+    def is_strict(self, path: Path) -> bool:
+        return path[0] not in self._parts or self._parts[path[0]].is_strict(path[1:])
+
+    def allocate(self, path: Path, saved: Tensor) -> Tensor:
+        return (
+            self._parts[path[0]].allocate(path[1:], saved) if path[0] in self._parts else super().allocate(path, saved)
+        )
+
+    def check(self, saved: Any, key: str) -> None:
+        children = _children(saved)
+        for child, part in self._parts.items():
+            if child not in children:
+                raise CheckpointError(f"The checkpoint lacks {name_of(key, (child,))}. It has {list(children)} there.")
+            part.check(children[child], name_of(key, (child,)))
+
+    def restore(self, tree: Any) -> Any:
+        children = _children(tree)
+        return _with_children(tree, {key: part.restore(children[key]) for key, part in self._parts.items()})
+
+
+def _is_stateful(value: Any) -> bool:
+    return isinstance(value, Stateful) and not isinstance(value, Mapping | type)
+
+
+def _children(node: Any) -> dict[Any, Any]:
+    """A container's children, under the keys that ``map_leaves`` gives them."""
+    if isinstance(node, Mapping):
+        return dict(node.items())
+    if isinstance(node, list | tuple | deque):
+        return dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return vars(node) if isinstance(node, SimpleNamespace) else {}
+
+
+def _with_children(node: Any, changed: dict[Any, Any]) -> Any:
+    if isinstance(node, list | tuple):
+        return getattr(type(node), "_make", type(node))((_children(node) | changed).values())
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return {**node, **changed}
+    result = copy.copy(node)
+    assign = operator.setitem if isinstance(node, Mapping | deque) else object.__setattr__
+    for key, child in changed.items():
+        assign(result, key, child)
+    return result
+
+
 def entries_of(state: Mapping[str, Any]) -> dict[str, Entry]:
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise TypeError(f'The state must be a dict with string keys, as in {{"model": model}}, not {state!r:.200}.')
 
-    def entry(value: Any) -> Entry:
+    def entry(value: Any) -> Entry | None:
         if isinstance(value, nn.Module):
             return _Module(value)
         if isinstance(value, Optimizer):
-            return _Optimiser(value, _parameter_names(state))
-        return _Stateful(value) if isinstance(value, Stateful) and not isinstance(value, Mapping) else Entry(value)
+            return _Optimiser(value, _parameter_names(dict(state)))
+        if _is_stateful(value):
+            return _Stateful(value)
+        parts = {key: part for key, child in _children(value).items() if (part := entry(child))}
+        return _Container(value, parts) if parts else None
 
-    return {key: entry(value) for key, value in state.items()}
+    return {key: entry(value) or Entry(value) for key, value in state.items()}
 
 
-def _parameter_names(state: Mapping[str, Any]) -> dict[int, str]:
+def _parameter_names(state: dict[str, Any]) -> dict[int, str]:
     names: dict[int, str] = {}
-    for key, module in sorted(state.items(), key=lambda entry: entry[0]):
-        if not isinstance(module, nn.Module):
-            continue
+    modules: dict[str, nn.Module] = {}
+    map_leaves(
+        lambda path, leaf: isinstance(leaf, nn.Module) and modules.update({dotted(path): leaf}), state, keep_open=True
+    )
+    for key, module in sorted(modules.items()):
         if any(isinstance(part, FullyShardedDataParallel) for part in module.modules()):
             raise CheckpointError(
                 "The optimiser of a FullyShardedDataParallel model cannot be saved or loaded here. "
@@ -141,16 +212,16 @@ def _parameter_names(state: Mapping[str, Any]) -> dict[int, str]:
     return names
 
 
-def split(key: str, tree: Any) -> tuple[Any, dict[str, Tensor]]:
-    """The tree with meta tensors, and its tensors by name."""
-    tensors: dict[str, Tensor] = {}
+def split(key: str, tree: Any) -> tuple[Any, dict[str, tuple[Path, Tensor]]]:
+    """The tree with meta tensors, and by name, each of its tensors with its path."""
+    tensors: dict[str, tuple[Path, Tensor]] = {}
 
     def take(path: Path, leaf: Any) -> Any:
         if isinstance(leaf, nn.Module | Optimizer):
-            raise CheckpointError(f"{name_of(key, path)} is a {type(leaf).__name__}. Give it a key at the top level.")
+            raise CheckpointError(f"{name_of(key, path)} is a {type(leaf).__name__}. Put its state_dict() there.")
         if not isinstance(leaf, Tensor):
             return leaf
-        if tensors.setdefault(name_of(key, path), leaf) is not leaf:
+        if tensors.setdefault(name_of(key, path), (path, leaf))[1] is not leaf:
             raise CheckpointError(f"Two tensors have the dotted name {name_of(key, path)!r}. Rename one.")
         return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
 

@@ -22,13 +22,13 @@ from shardtensor._layout.grid import Grid
 from shardtensor._training.replicas import grid_of_group
 from shardtensor.checkpoint import _folder
 from shardtensor.checkpoint._entries import Entry, entries_of, name_of, split
-from shardtensor.checkpoint._folder import CheckpointError, Reader
+from shardtensor.checkpoint._folder import CheckpointError
+from shardtensor.checkpoint._reader import Planner, Reader
 
 T = TypeVar("T")
 
 #: The item that lists the entries, each as its tree with meta tensors.
 _OUTLINES = "shardtensor.outlines"
-_FLAT = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
 
 
 class _Ranks:
@@ -69,8 +69,8 @@ def save(path: str | os.PathLike[str], state: Mapping[str, Any], *, mesh: Device
 
     Args:
         state: Under string keys: modules, optimisers, other objects with ``state_dict`` and ``load_state_dict``,
-            and trees of tensors (plain, DTensors or ShardTensors) and picklable values. Of what several ranks
-            hold, the first one's copy is saved.
+            tensors (plain, DTensors or ShardTensors), picklable values, and trees of all these. Of what several
+            ranks hold, the first one's copy is saved.
         mesh: The ranks that call this, by default all. Pass the domain to save one replica's own outputs.
     """
     ranks, path = _Ranks(mesh), Path(path)
@@ -82,7 +82,9 @@ def save(path: str | os.PathLike[str], state: Mapping[str, Any], *, mesh: Device
         dcp.save(
             items,
             storage_writer=dcp.FileSystemWriter(path / name),
-            planner=dcp.DefaultSavePlanner(**_FLAT, dedup_save_to_lowest_rank=True),
+            planner=dcp.DefaultSavePlanner(
+                flatten_state_dict=False, flatten_sharded_tensors=False, dedup_save_to_lowest_rank=True
+            ),
             process_group=ranks.grid.group if ranks.grid else None,
         )
         ranks.on_first(lambda: _folder.commit(path, name))
@@ -94,7 +96,7 @@ def _items(trees: Mapping[str, Any]) -> dict[str, Any]:
         items[_OUTLINES][key], tensors = split(key, tree)
         if twice := sorted(items.keys() & tensors.keys()):
             raise CheckpointError(f"Two tensors have the dotted name {twice[0]!r}. Rename one.")
-        items |= tensors
+        items |= {name: tensor for name, (_, tensor) in tensors.items()}
     return items
 
 
@@ -107,8 +109,18 @@ def _require_shared(folder: Path) -> None:
 def read_items(reader: Reader, items: dict[str, Any], planner: dcp.LoadPlanner | None = None) -> dict[str, Any]:
     """Load in this process alone, as no rank needs anything that another one reads."""
     with _plain_errors(f"Loading {reader.path}"):
-        dcp.load(items, storage_reader=reader, planner=planner or dcp.DefaultLoadPlanner(**_FLAT), no_dist=True)
+        dcp.load(items, storage_reader=reader, planner=planner or Planner(), no_dist=True)
     return items
+
+
+def _check_items(reader: Reader, items: dict[str, Any]) -> None:
+    planner = Planner()
+    planner.set_up_planner(items, reader.index)
+    try:
+        plan = planner.create_local_plan()
+    except (RuntimeError, ValueError) as error:
+        raise CheckpointError(f"Loading {reader.path} failed: {error}") from error
+    reader.check(plan)
 
 
 def load(
@@ -135,6 +147,7 @@ def load(
         present = {key: entry.tree() for key, entry in entries.items()}
         items: dict[str, Tensor] = {}
         trees = ranks.agree(lambda: {key: _room(key, entries[key], present[key], outlines, items) for key in entries})
+        ranks.agree(lambda: _check_items(reader, items))  # Damage that one rank finds must stop all from loading.
         ranks.agree(lambda: read_items(reader, items))
         return {key: entry.restore(trees[key]) for key, entry in entries.items()}
 
@@ -155,8 +168,8 @@ def _room(key: str, entry: Entry, present: Any, outlines: Mapping[str, Any], ite
     def place(path: tuple[Any, ...], saved: Any) -> Any:
         if not isinstance(saved, Tensor):
             return saved
-        tensor = ours.pop(name := name_of(key, path), None)
-        if tensor is not None and entry.is_strict and (tensor.shape != saved.shape or tensor.is_meta):
+        _, tensor = ours.pop(name := name_of(key, path), (None, None))
+        if tensor is not None and entry.is_strict(path) and (tensor.shape != saved.shape or tensor.is_meta):
             raise CheckpointError(
                 f"{name} was saved with shape {tuple(saved.shape)}, and cannot be loaded into a tensor of shape "
                 f"{tuple(tensor.shape)} on {tensor.device}."
@@ -165,6 +178,6 @@ def _room(key: str, entry: Entry, present: Any, outlines: Mapping[str, Any], ite
         return items[name]
 
     tree = map_leaves(place, outlines[key])
-    if ours and entry.is_strict:
-        raise CheckpointError(f"The checkpoint lacks {sorted(ours)[:10]}.")
+    if lacking := sorted(name for name, (path, _) in ours.items() if entry.is_strict(path)):
+        raise CheckpointError(f"The checkpoint lacks {lacking[:10]}.")
     return tree

@@ -14,8 +14,9 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from shardtensor._base.context import local_work
-from shardtensor.checkpoint._folder import CheckpointError, Reader
+from shardtensor.checkpoint._folder import CheckpointError
 from shardtensor.checkpoint._io import read_items
+from shardtensor.checkpoint._reader import Reader
 
 
 class _BoxPlanner(DefaultLoadPlanner):

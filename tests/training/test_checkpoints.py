@@ -216,7 +216,7 @@ def test_what_does_not_fit_is_refused_before_anything_changes(tmp_path):
         "weight 'bias', which the module does not": {"model": nn.Linear(2, 2, bias=False)},
         "lacks.*model.running_mean": {"model": nn.BatchNorm1d(2).apply(lambda m: setattr(m, "weight", model.weight))},
         "parameter groups of 'sgd'.*model.bias": {"model": model, "sgd": torch.optim.SGD([model.weight])},
-        "key at the top level": {"x": [model]},
+        "lacks x.0": {"x": [model]},
     }
     for cause, state in mistakes.items():
         with pytest.raises(CheckpointError, match=cause):
