@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from shardtensor._communication import transport
+from shardtensor._collectives import transport
 from shardtensor._layout import strides
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.grid import Grid

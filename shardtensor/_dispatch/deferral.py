@@ -11,7 +11,7 @@ from torch.autograd import Function
 
 from shardtensor import _torch
 from shardtensor._communication import opaque
-from shardtensor._dispatch.gradients import watch
+from shardtensor._tensor.gradients import watch
 from shardtensor._dispatch.viewing import state_of
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.spec import ShardTensorSpec

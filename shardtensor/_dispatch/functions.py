@@ -17,7 +17,7 @@ from shardtensor._base.errors import ShardingError
 from shardtensor._dispatch import backward
 from shardtensor._dispatch.call import is_strided, map_tensors, tensors_in
 from shardtensor._dispatch.deferral import promise_of
-from shardtensor._dispatch.gradients import watch
+from shardtensor._tensor.gradients import watch
 from shardtensor._dispatch.registry import function_handlers, takes_dtensors
 from shardtensor._dispatch.scalars import across_meshes
 from shardtensor._tensor import conversion as _conversion

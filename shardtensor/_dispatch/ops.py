@@ -17,7 +17,7 @@ from shardtensor._dispatch import registry, shortcuts, variants, viewing
 from shardtensor._dispatch.aligned import AlignedPlan
 from shardtensor._dispatch.call import Call, is_strided, map_tensors, tensors_in, to_meta
 from shardtensor._dispatch.fallback import check_overlap, run_gathered
-from shardtensor._dispatch.gradients import watch
+from shardtensor._tensor.gradients import watch
 from shardtensor._layout import strides
 from shardtensor._layout.grid import LARGE
 from shardtensor._layout.spec import ShardTensorSpec

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardtensor._communication import transport
+from shardtensor._collectives import transport
 from shardtensor._job.hosts import group_by_node
 from shardtensor._job.watch import watchdog
 from shardtensor._torch import groups

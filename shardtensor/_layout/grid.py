@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardtensor import _torch
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
-from shardtensor._communication import transport
+from shardtensor._collectives import transport
 from shardtensor._layout.cuts import Cut
 from shardtensor._torch.meshes import is_sub_mesh
 from shardtensor._torch.tracing import is_tracing

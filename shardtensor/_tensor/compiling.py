@@ -13,7 +13,7 @@ from torch import Tensor
 from shardtensor import _torch
 from shardtensor._base.context import local_work
 from shardtensor._communication import opaque
-from shardtensor._dispatch.gradients import watch
+from shardtensor._tensor.gradients import watch
 from shardtensor._layout import strides
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.local import fetch

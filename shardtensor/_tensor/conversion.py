@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
 from shardtensor._communication.movement import move, move_back
-from shardtensor._dispatch.gradients import watch
+from shardtensor._tensor.gradients import watch
 from shardtensor._layout import placements as parse
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.spec import Interleaved, ShardTensorSpec

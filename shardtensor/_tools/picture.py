@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from shardtensor._communication.signatures import name_ranks
+from shardtensor._collectives.signatures import name_ranks
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.runs import Runs
 from shardtensor._tensor.local import describe

@@ -20,7 +20,7 @@ from shardtensor._base import events as _events
 from shardtensor._base.errors import format_bytes
 from shardtensor._base.planning import planning
 from shardtensor._base.trees import map_leaves
-from shardtensor._dispatch.gradients import watch_parameters
+from shardtensor._tensor.gradients import watch_parameters
 from shardtensor._domain.block import entered
 from shardtensor._domain.scatter import scatter_sample
 from shardtensor._job.startup import _mesh_shape

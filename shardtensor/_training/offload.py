@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
-from shardtensor._dispatch.gradients import watch
+from shardtensor._tensor.gradients import watch
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import autograd, modules
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import shardtensor as st
 from shardtensor._base.sites import Site
-from shardtensor._communication import transport
+from shardtensor._collectives import transport
 from shardtensor._job.watch.statements import FINISHED, RUNNING, Statement, Wait
 from shardtensor._job.watch.verdicts import DEAD, judge
 from tests.samples import assert_works, scattered

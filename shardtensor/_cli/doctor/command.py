@@ -21,7 +21,7 @@ from shardtensor._cli.doctor import machine
 from shardtensor._cli.doctor.collectives import TRIALS, try_collective
 from shardtensor._cli.doctor.machine import FAILED, OK, WARNING, Finding
 from shardtensor._cli.doctor.remedies import remedy_for
-from shardtensor._communication.signatures import name_ranks
+from shardtensor._collectives.signatures import name_ranks
 from shardtensor._job.launcher import launch
 from shardtensor._job.startup import Meshes, _accelerator, _find_job, init_meshes
 from shardtensor._job.watch import watchdog

@@ -9,7 +9,7 @@ import traceback
 from typing import NamedTuple
 
 from shardtensor._base.sites import Site, is_users, main_thread_frame
-from shardtensor._communication import transport
+from shardtensor._collectives import transport
 from shardtensor._torch import groups
 
 RUNNING, FINISHED, RAISED = "running", "finished", "raised"

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping
 
 from shardtensor._base.sites import Site
-from shardtensor._communication.signatures import SAME_OPS, name_ranks, who_is_where
+from shardtensor._collectives.signatures import SAME_OPS, name_ranks, who_is_where
 from shardtensor._job.watch.statements import FINISHED, RAISED, Statement, Wait
 
 DEAD, STOPPED, SILENT = "died", "been stopped by a signal", "not answered"

@@ -21,7 +21,7 @@ from types import TracebackType
 import torch.distributed as dist
 
 from shardtensor._base.errors import RankError
-from shardtensor._communication import transport
+from shardtensor._collectives import transport
 from shardtensor._job.watch.board import Board
 from shardtensor._job.watch.statements import FINISHED, RAISED, RUNNING, Statement, describe_error, make_statement
 from shardtensor._job.watch.verdicts import SILENT, judge

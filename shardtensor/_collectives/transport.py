@@ -14,7 +14,7 @@ from shardtensor import _torch
 from shardtensor._base import events as _events
 from shardtensor._base.context import local_work
 from shardtensor._base.sites import Site, current_site
-from shardtensor._communication.signatures import Signature, require_matching
+from shardtensor._collectives.signatures import Signature, require_matching
 from shardtensor._torch import compiling, groups
 
 if TYPE_CHECKING:
