@@ -1,6 +1,5 @@
 """Distributed algorithms for ``shardtensor``. Importing that package registers them."""
 
-import shardtensor  # noqa: F401  (whichever package is imported first, the tensor must load before its algorithms)
 from shard_utils._adapters import remove_adapters
 from shard_utils._attention import handlers as _attention  # noqa: F401
 from shard_utils._kernels.selection import check_kernels, kernel_backend

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from shardtensor import _torch
-from shardtensor._base.context import defers_sums, local_kernel, set_up_hooks, settings
+from shardtensor._base.context import defers_sums, local_kernel, set_up_hooks
 from shardtensor._base.errors import FusionWarning, warn_user
 from shardtensor._base.planning import is_planning, supplied_length
 from shardtensor._communication.exchange import accumulation_dtype
@@ -24,6 +24,7 @@ from shardtensor._dispatch.fallback import report_gather
 from shardtensor._dispatch.layouts import Operand, choose_cuts, resized, spec_for
 from shardtensor._dispatch.registry import handler, rule
 from shardtensor._dispatch.viewing import slice_origin, state_of
+from shardtensor._layout.block import current_block
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._layout.strides import empty as empty_in_order
@@ -106,12 +107,12 @@ def whole_operand(op: _torch.OpOverload, tensor: Tensor) -> Tensor:
 
 def in_domain_parallel() -> bool:
     """Whether a ``domain_parallel`` block is open, in which plain operands may give sharded results."""
-    return settings() is not None
+    return current_block() is not None
 
 
 def replays_serial_rng() -> bool:
     """Whether random numbers must be those of an unsharded run, which no :func:`random_key` gives."""
-    return (active := settings()) is not None and active.serial_rng
+    return (active := current_block()) is not None and active.serial_rng
 
 
 def on_set_up(hook: Callable[[], None]) -> None:

@@ -1,33 +1,18 @@
-"""The settings of the enclosing ``domain_parallel``, and the scope in which a rank works on its own data."""
+"""The scopes in which a rank works on its own data."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from shardtensor import _torch
 
-if TYPE_CHECKING:
-    from shardtensor._layout.grid import Grid
 
-
-@dataclass(frozen=True)
-class Settings:
-    grid: Grid
-    strict: bool
-    serial_rng: bool
-
-
-class SettingsMode(_torch.TorchDispatchMode):
+class BlockMode(_torch.TorchDispatchMode):
     """The base of the mode that ``domain_parallel`` enters."""
-
-
-#: Not thread-local: on an accelerator, backward runs on autograd's own threads.
-active: list[Settings] = []
 
 
 #: What to call whenever a module is prepared or a ``domain_parallel`` block begins.
@@ -46,10 +31,6 @@ def set_up() -> None:
         hook()
 
 
-def settings() -> Settings | None:
-    return active[-1] if active else None
-
-
 def defers_sums() -> bool:
     """Whether sums over ranks may wait: gradients are often only added up until a hook reduces them once."""
     return _torch.in_backward() and not torch.is_grad_enabled()
@@ -62,7 +43,7 @@ class local_work:
 
     def __enter__(self) -> None:
         self._outer, thread.working_locally = thread.working_locally, True
-        self._mode = _torch.pop_mode(SettingsMode) if active else None
+        self._mode = _torch.pop_mode(BlockMode)
 
     def __exit__(self, *_: Any) -> None:
         thread.working_locally = self._outer

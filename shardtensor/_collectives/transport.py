@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
@@ -17,10 +17,21 @@ from shardtensor._base.sites import Site, current_site
 from shardtensor._collectives.signatures import Signature, require_matching
 from shardtensor._torch import compiling, groups
 
-if TYPE_CHECKING:
-    from shardtensor._layout.grid import Grid
-
 T = TypeVar("T")
+
+
+class Ranks(Protocol):
+    """What a collective needs to know of a ``Grid``."""
+
+    rank: int
+    size: int
+
+    @property
+    def group(self) -> dist.ProcessGroup: ...
+
+    @property
+    def group_order(self) -> list[int]: ...
+
 
 #: Debug mode.
 compares_signatures = False
@@ -30,7 +41,7 @@ explain: Callable[[Exception], Exception | None] | None = None
 history: deque[tuple[int, Site]] = deque(maxlen=2048)
 
 
-def all_to_all(grid: Grid, outgoing: Tensor, received: Sequence[int], sent: Sequence[int]) -> Callable[[], Tensor]:
+def all_to_all(grid: Ranks, outgoing: Tensor, received: Sequence[int], sent: Sequence[int]) -> Callable[[], Tensor]:
     """Start sending bytes, counted per rank of the grid's group. The result waits for those that arrive."""
     if _events.listeners and not compiling.is_compiling():
         _events.emit(_events.COLLECTIVE, sum(sent) - sent[grid.group_order.index(grid.rank)])
@@ -40,7 +51,7 @@ def all_to_all(grid: Grid, outgoing: Tensor, received: Sequence[int], sent: Sequ
     return lambda: _run(site, "wait", _torch.wait, incoming)
 
 
-def all_objects(grid: Grid, ours: T) -> list[T]:
+def all_objects(grid: Ranks, ours: T) -> list[T]:
     """Every rank's object, in the order of the grid's group."""
     if dist.get_backend(grid.group) == "fake":  # One rank stands for all, as in `plan`.
         return [ours] * grid.size
@@ -49,14 +60,14 @@ def all_objects(grid: Grid, ours: T) -> list[T]:
     return _run(_note(grid, (), ()), "compare", _gather, grid, ours)
 
 
-def _gather(grid: Grid, ours: T) -> list[T]:
+def _gather(grid: Ranks, ours: T) -> list[T]:
     everyone: list[Any] = [None] * grid.size
     with local_work():
         dist.all_gather_object(everyone, ours, grid.group)
     return everyone
 
 
-def _note(grid: Grid, received: Sequence[int], sent: Sequence[int]) -> Site | None:
+def _note(grid: Ranks, received: Sequence[int], sent: Sequence[int]) -> Site | None:
     if not (explain or compares_signatures or groups.is_profiling()):
         return None
     site = current_site()

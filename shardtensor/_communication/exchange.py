@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardtensor._communication import opaque, transport
+from shardtensor._collectives import transport
+from shardtensor._communication import opaque
 from shardtensor._layout import runs, strides
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.runs import Runs

@@ -143,3 +143,9 @@ def from_first_rank(local: Tensor, grid: Grid) -> Tensor:
     source = ShardTensorSpec.whole(grid, (1, *local.shape)).with_cuts({0: owned})
     shared = move(local[None][: source.local_shape[0]], source, source.gathered([0]))
     return torch.empty_like(local).copy_(shared[0])
+
+
+def start_sum(term: Tensor, grid: Grid) -> Callable[[], Tensor]:
+    """Begin to add up every rank's tensor. The result waits for the sum, which is equal to the bit on all ranks."""
+    whole = ShardTensorSpec.whole(grid, term.shape)
+    return start_move(term, whole.with_partial(range(len(grid.shape))), whole)

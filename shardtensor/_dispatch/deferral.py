@@ -11,12 +11,12 @@ from torch.autograd import Function
 
 from shardtensor import _torch
 from shardtensor._communication import opaque
-from shardtensor._tensor.gradients import watch
 from shardtensor._dispatch.viewing import state_of
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._layout.strides import dense_strides
 from shardtensor._tensor import conversion as _conversion
+from shardtensor._tensor.gradients import watch
 from shardtensor._tensor.shards import Shards
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch.compiling import is_recording

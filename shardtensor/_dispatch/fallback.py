@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from shardtensor import _torch
-from shardtensor._base import context as _context
 from shardtensor._base import events as _events
 from shardtensor._base.errors import GatherWarning, ShardingError, format_bytes, user_line, warn_user
 from shardtensor._communication.movement import from_first_rank, traffic
 from shardtensor._dispatch.call import Call, map_tensors
 from shardtensor._dispatch.layouts import layout_by_length, resized
 from shardtensor._layout import strides
+from shardtensor._layout.block import current_block
 from shardtensor._layout.grid import LARGE
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.local import assemble, describe, fetch, owned, rebind, whole
@@ -34,8 +34,8 @@ def report_gather(
     size = target.largest_shard * tensor.dtype.itemsize
     if _events.listeners and (size >= LARGE or not is_routine):
         _events.emit(_events.GATHER, size, describe(tensor))
-    settings = _context.settings()
-    is_strict = settings is not None and settings.strict
+    block = current_block()
+    is_strict = block is not None and block.strict
     if size < LARGE and (is_routine or not is_strict):
         return
     if dims:

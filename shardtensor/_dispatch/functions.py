@@ -14,13 +14,12 @@ from torch.distributed.tensor import DTensor
 from shardtensor import _torch
 from shardtensor._base import context as _context
 from shardtensor._base.errors import ShardingError
-from shardtensor._dispatch import backward
 from shardtensor._dispatch.call import is_strided, map_tensors, tensors_in
 from shardtensor._dispatch.deferral import promise_of
-from shardtensor._tensor.gradients import watch
-from shardtensor._dispatch.registry import function_handlers, takes_dtensors
+from shardtensor._dispatch.registry import BACKWARD_ENTRIES, function_handlers, takes_dtensors
 from shardtensor._dispatch.scalars import across_meshes
 from shardtensor._tensor import conversion as _conversion
+from shardtensor._tensor.gradients import watch
 from shardtensor._tensor.local import rebind, whole
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import compiling
@@ -37,7 +36,7 @@ def _has_dtensor(values: Any) -> bool:
 
 
 def dispatch(func: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if is_tracing() and func not in backward.ENTRIES:
+    if is_tracing() and func not in BACKWARD_ENTRIES:
         args, kwargs = concrete(args), {name: concrete(value) for name, value in kwargs.items()}
     if (_has_dtensor(args) or (kwargs and _has_dtensor(kwargs.values()))) and func not in takes_dtensors:
         return _with_dtensors(func, args, kwargs)
@@ -51,7 +50,7 @@ def dispatch(func: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: 
         with _torch.no_function_handlers():
             for tensor in tensors:
                 watch(tensor)
-        if func in backward.ENTRIES or all(map(is_strided, tensors)):
+        if func in BACKWARD_ENTRIES or all(map(is_strided, tensors)):
             result = handler(func, types, args, kwargs)
             if result is not NotImplemented:
                 return result

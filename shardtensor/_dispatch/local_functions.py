@@ -13,6 +13,8 @@ from shardtensor import _torch
 from shardtensor._base import context as _context
 from shardtensor._dispatch import functions, ops, registry, shortcuts
 from shardtensor._dispatch.call import tensors_in
+from shardtensor._layout.block import active
+from shardtensor._tensor.tensor import implements
 
 
 def _candidates() -> Iterator[Any]:
@@ -26,9 +28,12 @@ def _candidates() -> Iterator[Any]:
 CANDIDATES = frozenset(filter(callable, _candidates()))
 
 
+@implements("dispatch_function")
 def dispatch(func: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if func not in CANDIDATES:
+        return functions.dispatch(func, types, args, kwargs)
     is_recorded = torch.is_grad_enabled() and _torch.any_requires_grad(*args, **kwargs)
-    if is_recorded or not _torch.runs_plainly(_context.SettingsMode):
+    if is_recorded or not _torch.runs_plainly(_context.BlockMode):
         return functions.dispatch(func, types, args, kwargs)
     with _torch.no_function_handlers():
         key, tensors = shortcuts.signature((func, _torch.is_autocasting()), args, kwargs)
@@ -36,7 +41,7 @@ def dispatch(func: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: 
             if getattr(tensor, "_promise", None):
                 key = None
         if results := shortcuts.known.get(key):
-            if not _context.active:
+            if not active:
                 return shortcuts.take(results, func, args, kwargs)
             with _context.local_work():
                 return shortcuts.take(results, func, args, kwargs)

@@ -17,13 +17,13 @@ from shardtensor._dispatch import registry, shortcuts, variants, viewing
 from shardtensor._dispatch.aligned import AlignedPlan
 from shardtensor._dispatch.call import Call, is_strided, map_tensors, tensors_in, to_meta
 from shardtensor._dispatch.fallback import check_overlap, run_gathered
-from shardtensor._tensor.gradients import watch
 from shardtensor._layout import strides
 from shardtensor._layout.grid import LARGE
 from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor.gradients import watch
 from shardtensor._tensor.local import owned
 from shardtensor._tensor.shards import Shards
-from shardtensor._tensor.tensor import ShardTensor
+from shardtensor._tensor.tensor import ShardTensor, implements
 from shardtensor._torch import OpOverload
 from shardtensor._torch.tracing import is_tracing, outside_tracing
 
@@ -41,6 +41,7 @@ class _Calls(threading.local):
 calls = _Calls()
 
 
+@implements("dispatch_op")
 def dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with _torch.no_function_handlers(), local_work():
         key, tensors = shortcuts.signature(op, args, kwargs)

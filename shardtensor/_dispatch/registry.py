@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
+
 from shardtensor import _torch
+from shardtensor._tensor.tensor import implements
 from shardtensor._torch import OpOverload, OpOverloadPacket
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -48,6 +51,12 @@ user_handlers: dict[OpOverload, Callable[..., Any]] = {}
 function_handlers: dict[Callable[..., Any], Callable[..., Any]] = {}
 #: Functions whose handlers are given DTensors as they are.
 takes_dtensors: set[Callable[..., Any]] = set()
+#: The functions that start a backward pass, each with its name for the gradients of the outputs.
+BACKWARD_ENTRIES: dict[Any, str] = {
+    torch.Tensor.backward: "gradient",
+    torch.autograd.backward: "grad_tensors",
+    torch.autograd.grad: "grad_outputs",
+}
 
 #: Call signature -> how to run it, and the grid's epoch if that depends on it. Least recently used first.
 plans: OrderedDict[Any, tuple[Callable[..., Any], int | None]] = OrderedDict()
@@ -101,10 +110,27 @@ def decompose(*ops: Any) -> None:
             handler(op)(definition)
 
 
-def set_function_handler(func: Callable[..., Any], function: Callable[..., Any]) -> None:
-    function_handlers[func] = function
+def _chained(first: Callable[..., Any], earlier: Callable[..., Any] | None) -> Callable[..., Any]:
+    """A handler that tries ``first``, and ``earlier`` if that declines."""
+    if earlier is None:
+        return first
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = first(*args, **kwargs)
+        return earlier(*args, **kwargs) if result is NotImplemented else result
+
+    return run
+
+
+@implements("add_function_handler")
+def add_function_handler(func: Callable[..., Any], function: Callable[..., Any]) -> None:
+    function_handlers[func] = _chained(function, function_handlers.get(func))
     shortcuts.clear()
 
 
-def set_user_handler(op: Any, function: Callable[..., Any]) -> None:
-    _registrar(user_handlers, (op,), lambda function: function)(function)
+@implements("add_dispatch_handler")
+def add_dispatch_handler(op: Any, function: Callable[..., Any]) -> None:
+    for overload in overloads(op):
+        user_handlers[overload] = _chained(function, user_handlers.get(overload))
+    plans.clear()
+    shortcuts.clear()

@@ -5,22 +5,15 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from shardtensor import _torch
-from shardtensor._base import context as _context
 from shardtensor._dispatch.call import tensors_in
-from shardtensor._dispatch.registry import function_handlers, takes_dtensors
+from shardtensor._dispatch.registry import BACKWARD_ENTRIES, function_handlers, takes_dtensors
+from shardtensor._domain.block import settings_behind
+from shardtensor._layout.block import active, entered
 from shardtensor._tensor import conversion as _conversion
 from shardtensor._tensor.tensor import ShardTensor
-
-#: What each calls the gradients of the outputs.
-ENTRIES: dict[Any, str] = {
-    Tensor.backward: "gradient",
-    torch.autograd.backward: "grad_tensors",
-    torch.autograd.grad: "grad_outputs",
-}
 
 
 def _like(tensor: Any, grad: Any) -> Any:
@@ -32,21 +25,19 @@ def _like(tensor: Any, grad: Any) -> Any:
 
 
 def _enter(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    from shardtensor._domain.block import entered, settings_behind
-
-    outputs, seeds = tensors_in(args[:1]), kwargs.get(ENTRIES[func])
+    outputs, seeds = tensors_in(args[:1]), kwargs.get(BACKWARD_ENTRIES[func])
     # From a plain seed, parts of backward would run whole on every rank.
     if isinstance(seeds, Tensor) and len(outputs) == 1:
-        kwargs = kwargs | {ENTRIES[func]: _like(outputs[0], seeds)}
+        kwargs = kwargs | {BACKWARD_ENTRIES[func]: _like(outputs[0], seeds)}
     elif isinstance(seeds, list | tuple) and len(seeds) == len(outputs):
-        kwargs = kwargs | {ENTRIES[func]: list(map(_like, outputs, seeds))}
+        kwargs = kwargs | {BACKWARD_ENTRIES[func]: list(map(_like, outputs, seeds))}
     # Checkpoints recompute in backward, and must find the handlers and settings that forward had.
-    settings = None if _context.active else settings_behind(outputs)
+    settings = None if active else settings_behind(outputs)
     with entered(settings) if settings else nullcontext():
         grads = _torch.call_with_handlers(func, types, args, kwargs)
     # Torch takes the gradient of an intermediate before the hook that would finish it.
     return tuple(map(_like, args[1], grads)) if isinstance(grads, tuple) else grads
 
 
-function_handlers.update(dict.fromkeys(ENTRIES, _enter))
-takes_dtensors.update(ENTRIES)
+function_handlers.update(dict.fromkeys(BACKWARD_ENTRIES, _enter))
+takes_dtensors.update(BACKWARD_ENTRIES)

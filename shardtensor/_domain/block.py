@@ -15,22 +15,24 @@ from torch.distributed.tensor import DTensor
 
 from shardtensor import _torch
 from shardtensor._base import context as _context
-from shardtensor._base.context import Settings, local_work
+from shardtensor._base.context import local_work
+from shardtensor._base.errors import ShardingError
 from shardtensor._communication.movement import from_first_rank
 from shardtensor._dispatch import ops, registry
 from shardtensor._dispatch.call import tensors_in
 from shardtensor._dispatch.layouts import newborn
+from shardtensor._layout.block import Block, active, entered
 from shardtensor._layout.grid import Grid
 from shardtensor._rules.factories import FACTORIES, create
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import OpOverload
+from shardtensor._torch.callers import allocates_for_weights, called_from
 from shardtensor._torch.compiling import in_compiled_graph, never_compiled
-from shardtensor._training.sharded_weights import allocates_for_weights, refuse_unprepared
 
 aten = torch.ops.aten
 
 #: The latest blocks, each with the numbers of the autograd nodes that it made.
-_finished: deque[tuple[range, Settings]] = deque(maxlen=64)
+_finished: deque[tuple[range, Block]] = deque(maxlen=64)
 
 
 @contextmanager
@@ -48,14 +50,14 @@ def domain_parallel(mesh: DeviceMesh, *, strict: bool = False, serial_rng: bool 
     grid = Grid.of(mesh)
     _context.set_up()
     _share_random_state(grid)
-    settings, first = Settings(grid, strict, serial_rng), _torch.next_node_number()
+    settings, first = Block(grid, DomainMode, strict, serial_rng), _torch.next_node_number()
     with entered(settings):
         yield
     if nodes := range(first, _torch.next_node_number()):
         _finished.append((nodes, settings))
 
 
-def settings_behind(outputs: Iterable[Tensor]) -> Settings | None:
+def settings_behind(outputs: Iterable[Tensor]) -> Block | None:
     """The settings of a finished block that recorded part of these tensors' autograd graph."""
     pending, seen = [output.grad_fn for output in outputs], set()
     while pending and _finished:
@@ -69,16 +71,6 @@ def settings_behind(outputs: Iterable[Tensor]) -> Settings | None:
     return None
 
 
-@contextmanager
-def entered(settings: Settings) -> Iterator[None]:
-    _context.active.append(settings)
-    try:
-        with _DomainMode():
-            yield
-    finally:
-        _context.active.pop()
-
-
 def _share_random_state(grid: Grid) -> None:
     with local_work():
         torch.set_rng_state(from_first_rank(torch.get_rng_state(), grid))
@@ -87,7 +79,7 @@ def _share_random_state(grid: Grid) -> None:
             device.set_rng_state(from_first_rank(device.get_rng_state(), grid))
 
 
-class _DomainMode(_context.SettingsMode):
+class DomainMode(_context.BlockMode):
     """A dispatch mode, unlike a function mode, sees through vmap and stays on while checkpoints recompute."""
 
     supports_higher_order_operators = True
@@ -105,16 +97,26 @@ class _DomainMode(_context.SettingsMode):
         if ShardTensor in types:
             return ops.dispatch(func, args, kwargs)
         if DTensor in types:
-            refuse_unprepared(func)
-        if _context.active and not types and not _context.thread.working_locally:
+            _refuse_unprepared(func)
+        if active and not types and not _context.thread.working_locally:
             with _torch.no_function_handlers():
-                result = _born_sharded(_context.active[-1].grid, func, args, kwargs)
+                result = _born_sharded(active[-1].grid, func, args, kwargs)
             if result is not None:
                 return result
         if any(isinstance(arg, Tensor) and arg.dtype.is_complex for arg in args):
             with _torch.lazy_conjugation():
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _refuse_unprepared(op: Any) -> None:
+    """A tensor parallel layer would return features that differ by rank, and births would mix them up."""
+    is_layer = op.overloadpacket in (aten.linear, aten.addmm, aten.mm, aten.embedding)
+    if is_layer and called_from("torch.nn.modules.linear", "torch.nn.modules.sparse", depth=8):
+        raise ShardingError(
+            "A layer with DTensor weights cannot run inside domain_parallel as it is. "
+            "Call shardtensor.prepare(model, mesh) after parallelize_module."
+        )
 
 
 def _broadcast_shape(*args: Any) -> Sequence[int]:
@@ -156,7 +158,7 @@ def _born_sharded(grid: Grid, op: OpOverload, args: Any, kwargs: dict[str, Any])
         composite = _torch.composite_kernel(op) if torch.is_inference_mode_enabled() else None
         if composite is None:
             return None
-        with _DomainMode():
+        with DomainMode():
             return composite(*args, **kwargs)
     tensors = tensors_in(args)
     shape = torch.Size(result_shape(*args))

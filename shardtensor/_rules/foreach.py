@@ -17,13 +17,13 @@ from torch.distributed.tensor import DTensor
 
 from shardtensor import _torch
 from shardtensor._base.context import local_work
+from shardtensor._communication.movement import start_sum
 from shardtensor._dispatch import registry
 from shardtensor._dispatch.call import Call, map_tensors, tensors_in
 from shardtensor._layout.grid import Grid
 from shardtensor._tensor.local import fetch, whole
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import OpOverload, modules
-from shardtensor._training.sums import start_sum
 
 aten = torch.ops.aten
 
@@ -98,11 +98,11 @@ def _unscale(grads: list[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
 for _op in _torch.all_aten_ops():
     _name = _op.overloadpacket.__name__
     if _name in _FUSED_STEPS:
-        registry.set_user_handler(_op, functools.partial(_on_shards, _op))
+        registry.add_dispatch_handler(_op, functools.partial(_on_shards, _op))
     elif _name == _UNSCALE:
-        registry.set_user_handler(_op, _unscale)
+        registry.add_dispatch_handler(_op, _unscale)
     elif _name.startswith("_foreach_") and (_one_by_one := modules.foreach_loop(_op)):
-        registry.set_user_handler(_op, _one_by_one)
+        registry.add_dispatch_handler(_op, _one_by_one)
     else:
         continue
     if hasattr(torch, _name):

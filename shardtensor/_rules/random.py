@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtensor._base import context as _context
 from shardtensor._communication.movement import from_first_rank
 from shardtensor._dispatch.call import Call
 from shardtensor._dispatch.fallback import run_gathered
 from shardtensor._dispatch.registry import handler, overloads
+from shardtensor._layout.block import Block, current_block, entered
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.strides import dense_strides
 from shardtensor._tensor.compiling import check_values
@@ -88,21 +88,19 @@ def _open_unit(words: Tensor) -> Tensor:
 class _UnderSettings:
     """A checkpoint's function, which runs under the settings of its block even if backward comes after that."""
 
-    def __init__(self, function: Callable[..., Any], settings: _context.Settings) -> None:
-        self._function, self._settings = function, settings
+    def __init__(self, function: Callable[..., Any], block: Block) -> None:
+        self._function, self._settings = function, block
 
     def __call__(self, *args: Any) -> Any:
-        from shardtensor._domain.block import entered
-
-        with contextlib.nullcontext() if _context.settings() is self._settings else entered(self._settings):
+        with contextlib.nullcontext() if current_block() is self._settings else entered(self._settings):
             return self._function(*args)
 
 
-def _recompute_under(settings: _context.Settings) -> None:
+def _recompute_under(block: Block) -> None:
     """Outside the block this draw might be a plain one, with other values."""
     for holder, name in autograd.enclosing_checkpoints():
         if not isinstance(function := getattr(holder, name), _UnderSettings):
-            setattr(holder, name, _UnderSettings(function, settings))
+            setattr(holder, name, _UnderSettings(function, block))
 
 
 def _keyed(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -110,10 +108,10 @@ def _keyed(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         for op in overloads(*ops):
 
             def run(*args: Any, op: Any = op, **kwargs: Any) -> Any:
-                settings = _context.settings()
-                if settings:
-                    _recompute_under(settings)
-                if settings and settings.serial_rng:
+                block = current_block()
+                if block:
+                    _recompute_under(block)
+                if block and block.serial_rng:
                     return run_gathered(Call(op, args, kwargs), quietly=True)
                 return draw(*args, **kwargs)
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from shardtensor import _torch
 from shardtensor._base.context import local_work
 from shardtensor._communication import opaque
-from shardtensor._tensor.gradients import watch
 from shardtensor._layout import strides
 from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor.gradients import watch
 from shardtensor._tensor.local import fetch
 from shardtensor._tensor.shards import Shards
-from shardtensor._tensor.tensor import ShardTensor
+from shardtensor._tensor.tensor import ShardTensor, implements
 from shardtensor._torch.compiling import (
     GraphBreak,
     has_recorded_backward,
@@ -45,17 +45,20 @@ class Layout(NamedTuple):
     is_copy: bool
 
 
+@implements("layout_of")
 def layout_of(tensor: ShardTensor) -> Layout:
     shards = tensor._shards
     return Layout(shards.spec, shards.declared_partial, shards.is_indirect or shards.is_copy)
 
 
+@implements("wrap")
 def wrap(local: Tensor, layout: Layout, global_strides: Sequence[int]) -> ShardTensor:
     shards = Shards(local, layout.spec, tuple(map(int, global_strides)))
     shards.declared_partial, shards.is_copy = layout.declared_partial, layout.is_copy and is_fake(local)
     return ShardTensor(shards)
 
 
+@implements("shard_for_graph")
 def shard_for_graph(tensor: ShardTensor) -> Tensor:
     """The compiler's checks may read this any number of times, and its graph may write to it."""
     shards = tensor._shards
@@ -72,12 +75,15 @@ def shard_for_graph(tensor: ShardTensor) -> Tensor:
         return mark_static(shards.lend())
 
 
-def as_tangent(grad: ShardTensor, layout: Layout) -> ShardTensor:
-    """A gradient in the layout that a graph's backward was traced with."""
+@implements("as_tangent")
+def as_tangent(grad: ShardTensor, layout: Layout | None = None) -> ShardTensor:
+    """A gradient in the layout that a graph's backward was traced with, or else in one that it can be traced with."""
+    layout = layout or Layout(grad._shards.spec.summed, False, False)
     local = strides.in_order(fetch(grad, layout.spec), grad._shards.order)
     return wrap(local, layout, strides.dense_strides(grad.shape, grad._shards.order))
 
 
+@implements("cache_key")
 def cache_key(tensor: ShardTensor) -> str:
     layout = layout_of(tensor)
     facts = layout, id(layout.spec.grid), layout.spec.cuts, tensor.stride(), tensor.dtype, tensor.requires_grad

@@ -15,14 +15,14 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
 from shardtensor._communication.movement import move, move_back
-from shardtensor._tensor.gradients import watch
 from shardtensor._layout import placements as parse
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.spec import Interleaved, ShardTensorSpec
 from shardtensor._layout.strides import dense_strides, order_of
+from shardtensor._tensor.gradients import watch
 from shardtensor._tensor.local import assemble, fetch, owned, spec_of
 from shardtensor._tensor.shards import Shards
-from shardtensor._tensor.tensor import ShardTensor
+from shardtensor._tensor.tensor import ShardTensor, implements
 
 
 class _FromLocal(Function):
@@ -111,6 +111,7 @@ def local_piece(tensor: Tensor, spec: ShardTensorSpec, grad_partial: Sequence[in
     return _ToLocal.apply(tensor, spec, spec.with_partial(grad_partial), copy)
 
 
+@implements("reshard")
 def reshard(tensor: Tensor, spec: ShardTensorSpec, order: Sequence[int] | None = None) -> ShardTensor:
     """``tensor`` itself if it has this layout, or else a copy that does. Differentiable."""
     if isinstance(tensor, ShardTensor) and tensor._shards.spec == spec:
@@ -134,15 +135,18 @@ def _partial_axes(placements: Sequence[Placement] | None, spec: ShardTensorSpec)
     return [axis for axis, placement in enumerate(placements) if placement.is_partial()]
 
 
+@implements("to_local")
 def to_local(tensor: ShardTensor, grad_placements: Sequence[Placement] | None) -> Tensor:
     return local_piece(tensor, tensor.spec, _partial_axes(grad_placements, tensor.spec))
 
 
+@implements("full_tensor")
 def full_tensor(tensor: ShardTensor, grad_placements: Sequence[Placement] | None) -> Tensor:
     spec = ShardTensorSpec.whole(tensor.spec.grid, tensor.spec.shape)
     return local_piece(tensor, spec, _partial_axes(grad_placements, spec), copy=True)
 
 
+@implements("redistribute")
 def redistribute(
     tensor: ShardTensor, mesh: DeviceMesh | None, placements: Sequence[Placement] | None, sizes: parse.Sizes
 ) -> ShardTensor:
@@ -194,6 +198,7 @@ def _check_stated_shapes(
         raise ShardingError(f'sharding_shapes must be "infer", "chunk" or a dict of shapes, not {stated!r}.')
 
 
+@implements("from_local")
 def from_local(
     local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], sharding_shapes: Any, global_shape: Any
 ) -> ShardTensor:
@@ -223,6 +228,7 @@ def from_local(
         return join_pieces(_as_sum(local.to(grid.device), spec, placements), spec, order_of(strides))
 
 
+@implements("from_dtensor")
 def from_dtensor(dtensor: DTensor) -> ShardTensor:
     mesh = dtensor.device_mesh
     known = [p if type(p) in (Shard, Replicate) or p == Partial() else Replicate() for p in dtensor.placements]
@@ -238,6 +244,7 @@ def from_dtensor(dtensor: DTensor) -> ShardTensor:
         )
 
 
+@implements("to_dtensor")
 def to_dtensor(tensor: ShardTensor) -> DTensor:
     placements = _plain_placements(tensor)
     spec = parse.chunked_spec(tensor.spec.grid, tensor.spec.shape, placements)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,10 +13,16 @@ from torch.utils.hooks import unserializable_hook
 
 from shardtensor import _torch
 from shardtensor._base import context as _context
-from shardtensor._layout.grid import LARGE
-from shardtensor._tensor.tensor import ShardTensor
+from shardtensor._tensor.tensor import ShardTensor, implementation
 from shardtensor._torch import autograd, wrappers
-from shardtensor._training import buckets, ddp, fsdp, sums
+
+#: Takes a plain leaf and its unfinished gradient. Returns what autograd should accumulate, or None to decline.
+Reducer = Callable[[Tensor, ShardTensor], Tensor | None]
+
+#: Each gives the reducer for a leaf, when the leaf is first seen. The training layer registers them.
+reducer_factories: list[Callable[[Tensor], Reducer]] = []
+#: What to call whenever a tensor that needs a hook meets a sharded one.
+watch_hooks: list[Callable[[], None]] = []
 
 _WATCHED = "shardtensor.watched"
 #: Ways to dress a weight for use, through whose backward a gradient can stay sharded, and its sum pending.
@@ -40,30 +47,25 @@ class _Conform(_Hook):
     def __call__(self, grad: Tensor | None) -> Tensor | None:
         if grad is None or (isinstance(grad, ShardTensor) and grad._shards.spec == self._spec):
             return None
-        from shardtensor._tensor.conversion import reshard
-
-        return reshard(grad, self._spec)
+        return implementation.reshard(grad, self._spec)
 
 
 class _FinishLeaf(_Hook):
-    """Leaves the sum over ranks to a bucket, unless something would see the gradient before that arrives."""
+    """Leaves the sum over ranks to a reducer, unless something would see the gradient before that arrives."""
 
     def __init__(self, leaf: Tensor) -> None:
         super().__init__()
-        self._fsdp = fsdp.reducer_of(leaf)
+        self._reducers = [make(leaf) for make in reducer_factories]
 
     def __call__(self, grad: Tensor | None) -> Tensor | None:
         if not isinstance(grad, ShardTensor):
             return None
-        node, spec = autograd.current_node(), grad._shards.spec
+        node = autograd.current_node()
         if _can_wait(grad) and _only_accumulates(node):
-            leaf = node.variable
             with _context.local_work(), _torch.no_function_handlers():
-                if self._fsdp or ddp.holds(leaf):
-                    if self._fsdp.takes_share(spec.grid) if self._fsdp else ddp.takes_share(leaf, spec.grid):
-                        return sums.own_share(grad)
-                elif spec.partial or grad.nbytes < LARGE:  # Large pieces are gathered, with half the traffic.
-                    return buckets.add_later(leaf, grad)
+                for reducer in self._reducers:
+                    if (accumulated := reducer(node.variable, grad)) is not None:
+                        return accumulated
         return grad.full_tensor()
 
 
@@ -123,7 +125,8 @@ def watch(tensor: Tensor) -> None:
     if is_sharded and (autograd.may_be_stale(tensor) or not tensor.is_leaf):
         return
     hook: _Conform | _FinishLeaf | _FinishResult
-    ddp.notice_running()
+    for notify in watch_hooks:
+        notify()
     if not is_sharded and autograd.may_be_stale(tensor) and not autograd.refresh_view(tensor):
         return
     if tensor.is_leaf:
@@ -131,7 +134,6 @@ def watch(tensor: Tensor) -> None:
             if isinstance(earlier, _Hook):
                 return
         hook = _Conform(tensor) if isinstance(tensor, ShardTensor) else _FinishLeaf(tensor)
-        watch_fsdp_modules()
     else:
         # Keyed on the node, because an in-place op gives the same tensor a new one.
         watched = tensor.grad_fn.metadata.setdefault(_WATCHED, set())  # type: ignore[union-attr]
@@ -153,11 +155,3 @@ def watch_parameters(module: nn.Module, _: object = None) -> None:
     for parameter in module.parameters():
         if not isinstance(parameter, DTensor):
             watch(parameter)
-
-
-def watch_fsdp_modules() -> None:
-    """FSDP makes the parameters that autograd sees at a module's first call."""
-    fsdp.adopt_all(watch_parameters)
-
-
-_context.set_up_hooks.append(watch_fsdp_modules)

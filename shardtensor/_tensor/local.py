@@ -12,6 +12,7 @@ from shardtensor._base import context as _context
 from shardtensor._base.errors import ShardingError, user_line
 from shardtensor._communication.movement import move
 from shardtensor._layout import runs, strides
+from shardtensor._layout.block import active
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.shards import Shards
@@ -32,7 +33,7 @@ def grid_of(name: object, tensors: Iterable[Tensor | None]) -> Grid:
             f"{name} has operands on different meshes\n{operands}  at {user_line()}\n"
             "Scatter them on the same mesh, or call .full_tensor() on the smaller one."
         )
-    return next(iter(by_grid)) if by_grid else _context.active[-1].grid
+    return next(iter(by_grid)) if by_grid else active[-1].grid
 
 
 def spec_of(tensor: Tensor, grid: Grid) -> ShardTensorSpec:

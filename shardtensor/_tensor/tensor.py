@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,45 @@ from shardtensor._layout.spec import Interleaved, ShardTensorSpec
 from shardtensor._tensor.checkpointing import Tiles
 from shardtensor._tensor.shards import Shards
 from shardtensor._torch.compiling import never_compiled
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Implementation:
+    """The functions behind the methods of ShardTensor. They need the class, so they register with ``implements``."""
+
+    # conversion.py
+    from_local: Callable[..., ShardTensor]
+    from_dtensor: Callable[[DTensor], ShardTensor]
+    to_dtensor: Callable[[ShardTensor], DTensor]
+    to_local: Callable[..., Tensor]
+    full_tensor: Callable[..., Tensor]
+    redistribute: Callable[..., ShardTensor]
+    reshard: Callable[..., ShardTensor]
+    # compiling.py
+    layout_of: Callable[[ShardTensor], Any]
+    wrap: Callable[..., ShardTensor]
+    as_tangent: Callable[..., ShardTensor]
+    shard_for_graph: Callable[[ShardTensor], Tensor]
+    cache_key: Callable[[ShardTensor], str]
+    # The dispatch layer
+    dispatch_function: Callable[..., Any]
+    dispatch_op: Callable[..., Any]
+    add_function_handler: Callable[..., None]
+    add_dispatch_handler: Callable[..., None]
+
+
+implementation = _Implementation()
+
+
+def implements(name: str) -> Callable[[F], F]:
+    """Register the function that ShardTensor calls as ``implementation.<name>``."""
+
+    def register(function: F) -> F:
+        setattr(implementation, name, function)
+        return function
+
+    return register
 
 
 class ShardTensor(Tiles, Tensor):
@@ -57,18 +96,18 @@ class ShardTensor(Tiles, Tensor):
         ``torch.chunk``, which needs ``global_shape``), or a dict from each sharded mesh axis to the
         shapes of the pieces along it. Pieces that do not fit together raise on every rank.
         """
-        return _conversion.from_local(local, mesh, placements, sharding_shapes, global_shape)
+        return implementation.from_local(local, mesh, placements, sharding_shapes, global_shape)
 
     @staticmethod
     @never_compiled
     def from_dtensor(dtensor: DTensor) -> ShardTensor:
         """The same tensor, sharing its memory. Differentiable."""
-        return _conversion.from_dtensor(dtensor)
+        return implementation.from_dtensor(dtensor)
 
     @never_compiled
     def to_dtensor(self) -> DTensor:
         """The same values as a DTensor, moved to ``torch.chunk`` cuts if need be. Differentiable."""
-        return _conversion.to_dtensor(self)
+        return implementation.to_dtensor(self)
 
     @never_compiled
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
@@ -77,12 +116,12 @@ class ShardTensor(Tiles, Tensor):
         The gradient is taken to be laid out as this tensor is. If replicas use their pieces in
         different ways, so that their gradients must be added, say ``Partial()`` in ``grad_placements``.
         """
-        return _conversion.to_local(self, grad_placements)
+        return implementation.to_local(self, grad_placements)
 
     @never_compiled
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """A plain copy of the whole tensor, on every rank. Differentiable."""
-        return _conversion.full_tensor(self, grad_placements)
+        return implementation.full_tensor(self, grad_placements)
 
     @never_compiled
     def redistribute(
@@ -92,7 +131,7 @@ class ShardTensor(Tiles, Tensor):
 
         ``sizes`` picks the cuts as in :func:`scatter_tensor`. The default is balanced.
         """
-        return _conversion.redistribute(self, mesh, placements, sizes)
+        return implementation.redistribute(self, mesh, placements, sizes)
 
     # Models ask for these all the time, and torch would route each question through __torch_function__.
     shape = property(lambda self: torch.Size(self._shards.spec.shape))
@@ -130,16 +169,19 @@ class ShardTensor(Tiles, Tensor):
 
     @classmethod
     def register_dispatch_handler(cls, op: Any, handler: Callable[..., Any]) -> None:
-        """Call ``handler(*args, **kwargs)`` for an aten or custom op, below autograd, in place of any rule."""
-        _registry.set_user_handler(op, handler)
+        """Call ``handler(*args, **kwargs)`` for an aten or custom op, below autograd.
+
+        If it returns ``NotImplemented``, the call goes to the handler registered before it, and at last to the library.
+        """
+        implementation.add_dispatch_handler(op, handler)
 
     @classmethod
     def register_function_handler(cls, func: Callable[..., Any], handler: Callable[..., Any]) -> None:
         """Call ``handler(func, types, args, kwargs)`` for a torch function, above autograd.
 
-        A handler that returns ``NotImplemented`` leaves the call to the ops that ``func`` is made of.
+        If it returns ``NotImplemented``, the call goes to the handler registered before it, and at last to the library.
         """
-        _registry.set_function_handler(func, handler)
+        implementation.add_function_handler(func, handler)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         spec, shards = self.spec, self._shards
@@ -152,36 +194,35 @@ class ShardTensor(Tiles, Tensor):
     @classmethod
     @never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        level = _local_functions if func in _local_functions.CANDIDATES else _functions
-        return level.dispatch(func, types, args, kwargs or {})
+        return implementation.dispatch_function(func, types, args, kwargs or {})
 
     @classmethod
     @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _ops.dispatch(func, args, kwargs or {})
+        return implementation.dispatch_op(func, args, kwargs or {})
 
     @never_compiled
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["_local_tensor"], _compiling.layout_of(self)
+        return ["_local_tensor"], implementation.layout_of(self)
 
     @staticmethod
     @never_compiled
     def __tensor_unflatten__(inner: dict[str, Tensor], layout: Any, size: Any, strides: Sequence[int]) -> ShardTensor:
-        return _compiling.wrap(inner["_local_tensor"], layout, strides)
+        return implementation.wrap(inner["_local_tensor"], layout, strides)
 
     def __coerce_tangent_metadata__(self) -> ShardTensor:
-        return _compiling.as_tangent(self, _compiling.Layout(self._shards.spec.summed, False, False))
+        return implementation.as_tangent(self)
 
     def __coerce_same_metadata_as_tangent__(self, layout: Any, expected_type: type | None = None) -> Tensor:
-        return self.full_tensor() if expected_type is torch.Tensor else _compiling.as_tangent(self, layout)
+        return self.full_tensor() if expected_type is torch.Tensor else implementation.as_tangent(self, layout)
 
     @property
     def _local_tensor(self) -> Tensor:
-        return _compiling.shard_for_graph(self)
+        return implementation.shard_for_graph(self)
 
     @_local_tensor.setter
     def _local_tensor(self, local: Tensor) -> None:
-        self._shards = _compiling.wrap(local, _compiling.layout_of(self), self._shards.strides)._shards
+        self._shards = implementation.wrap(local, implementation.layout_of(self), self._shards.strides)._shards
 
     @property
     def _dynamo_static_indices(self) -> set[int]:
@@ -189,13 +230,4 @@ class ShardTensor(Tiles, Tensor):
         return set(range(len(self._shards.strides)))
 
     def _stable_hash_for_caching(self) -> str:
-        return _compiling.cache_key(self)
-
-
-# These modules work on ShardTensors, so they can only load once the class exists.
-from shardtensor._dispatch import functions as _functions  # noqa: E402
-from shardtensor._dispatch import local_functions as _local_functions  # noqa: E402
-from shardtensor._dispatch import ops as _ops  # noqa: E402
-from shardtensor._dispatch import registry as _registry  # noqa: E402
-from shardtensor._tensor import compiling as _compiling  # noqa: E402
-from shardtensor._tensor import conversion as _conversion  # noqa: E402
+        return implementation.cache_key(self)

@@ -20,11 +20,12 @@ from shardtensor._base import events as _events
 from shardtensor._base.errors import format_bytes
 from shardtensor._base.planning import planning
 from shardtensor._base.trees import map_leaves
-from shardtensor._tensor.gradients import watch_parameters
-from shardtensor._domain.block import entered
+from shardtensor._domain.block import DomainMode
 from shardtensor._domain.scatter import scatter_sample
 from shardtensor._job.startup import _mesh_shape
+from shardtensor._layout.block import Block, entered
 from shardtensor._layout.grid import Grid
+from shardtensor._tensor.gradients import watch_parameters
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._tools.simulation import Simulation
 from shardtensor._tools.tables import table
@@ -210,7 +211,7 @@ class _Job(NamedTuple):
         simulation, sizes = Simulation(self.assumed), []
         weights, inputs = simulation.count(copies.values()), simulation.count(_pieces(sample))
         listening = _events.listening(lambda kind, size, _: sizes.append(size) if kind == _events.COLLECTIVE else None)
-        settings = _context.Settings(grid, strict=False, serial_rng=False)
+        settings = Block(grid, DomainMode)
         try:
             with listening, simulation, planning(simulation.supplied_length), entered(settings):
                 self._step(model, sample)

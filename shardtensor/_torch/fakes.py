@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
 from torch import Tensor
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -19,6 +20,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     in_kernel_invocation_manager,
 )
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -48,8 +50,6 @@ def fake_tensors() -> Iterator[None]:
 
 @contextmanager
 def fake_world(rank: int, size: int) -> Iterator[None]:
-    import torch.testing._internal.distributed.fake_pg  # noqa: F401  (it registers the backend)
-
     hook = sys.excepthook  # A new group puts its rank in front of every traceback.
     dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=size)
     try:
@@ -125,7 +125,6 @@ def _key(value: Any) -> Any:
 
 def with_unknown_length(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], length: int) -> Any:
     """The fake result of an op such as ``nonzero``, with this length where the values would decide."""
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     def stand_in(tensor: Tensor) -> Tensor:
         return torch.empty([n if isinstance(n, int) else length for n in tensor.shape], dtype=tensor.dtype)

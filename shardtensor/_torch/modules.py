@@ -13,6 +13,8 @@ from torch._ops import OpOverload
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+from torch.optim.optimizer import _foreach_supported_types as for_optimisers
+from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
 
 
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
@@ -36,9 +38,6 @@ def linear_style_layout(hook: Any) -> tuple[tuple[Placement, ...], DeviceMesh] |
 
 def allow_foreach(tensor_type: Any) -> None:
     """One tensor of an unlisted type makes optimisers and gradient clipping take all the tensors one by one."""
-    from torch.optim.optimizer import _foreach_supported_types as for_optimisers
-    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
-
     for listed in (for_optimisers, for_clipping):
         if tensor_type not in listed:
             listed.append(tensor_type)

@@ -46,6 +46,4 @@ def bytes_given_to_collectives(profiler: Any) -> int:
 
 def compiled_whole(function: Callable[..., Any], backend: str = "inductor") -> Callable[..., Any]:
     """As one graph, even if it is defined in this package, which the compiler otherwise skips."""
-    from torch._dynamo import dont_skip_tracing
-
-    return torch.compile(dont_skip_tracing(function), backend=backend, fullgraph=True, dynamic=False)
+    return torch.compile(torch._dynamo.dont_skip_tracing(function), backend=backend, fullgraph=True, dynamic=False)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardtensor._base.context import local_work
+from shardtensor._communication.movement import start_sum
 from shardtensor._layout.grid import Grid
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import autograd
@@ -52,7 +53,7 @@ class _Buckets:
         for (grid, *_), entries in self._filling.items():
             terms = [term.reshape(-1) for _, term in entries]
             flat = torch.cat(terms) if len(terms) > 1 else terms[0]
-            self._travelling.append(([leaf for leaf, _ in entries], sums.start_sum(flat, grid)))
+            self._travelling.append(([leaf for leaf, _ in entries], start_sum(flat, grid)))
         self._filling, self._bytes = {}, 0
 
     def _receive(self) -> None:

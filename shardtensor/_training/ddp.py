@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardtensor._base import context as _context
 from shardtensor._base.trees import leaves
+from shardtensor._layout.block import current_block
 from shardtensor._layout.grid import Grid
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import autograd, wrappers
@@ -123,9 +124,9 @@ def _after_forward(ddp: DistributedDataParallel, args: Any, kwargs: Any, outputs
 
 
 def _domain_of(tree: Any) -> Grid | None:
-    settings = _context.settings()
+    block = current_block()
     grids = (leaf._shards.spec.grid for leaf in leaves(tree) if isinstance(leaf, ShardTensor))
-    return next(grids, settings.grid if settings else None)
+    return next(grids, block.grid if block else None)
 
 
 def _on_new_submodule(ddp: nn.Module, name: str, module: nn.Module | None) -> None:

@@ -19,7 +19,7 @@ from shardtensor import _torch
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
 from shardtensor._base.trees import leaves
-from shardtensor._communication.movement import from_first_rank
+from shardtensor._communication.movement import from_first_rank, start_sum
 from shardtensor._layout.grid import Grid
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import autograd
@@ -86,7 +86,7 @@ class Replicas:
 
 
 def _average_gradient(tensor: ShardTensor, peers: Grid) -> None:
-    users = sums.start_sum(torch.full((1,), int(tensor.grad is not None), device=peers.device), peers)()
+    users = start_sum(torch.full((1,), int(tensor.grad is not None), device=peers.device), peers)()
     if tensor.grad is None:
         if not users.item():
             return

@@ -7,7 +7,6 @@ gather their weights too.
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from shardtensor._layout.grid import Grid
 from shardtensor._tensor.conversion import from_dtensor
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import modules
+from shardtensor._torch.callers import called_from
 
 _DTENSOR_PACKAGE = "torch.distributed.tensor."
 
@@ -73,36 +73,6 @@ def _gather_weights(module: nn.Module, _: object) -> None:
 def _drop_weights(module: nn.Module, *_: object) -> None:
     for name, _parameter in module.named_parameters(recurse=False):
         vars(module).pop(name, None)
-
-
-def called_from(*packages: str, depth: int) -> bool:
-    """Whether one of the nearest ``depth`` callers is in one of these packages."""
-    frame: Any = sys._getframe(1)
-    for _ in range(depth):
-        if (frame := frame.f_back) is None:
-            break
-        if frame.f_globals.get("__name__", "").startswith(packages):
-            return True
-    return False
-
-
-def allocates_for_weights() -> bool:
-    """Whether FSDP, DDP or DTensor called the factory that is being dispatched. Their buffers differ by rank."""
-    frame: Any = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").startswith(("shardtensor.", "torch._")):
-        frame = frame.f_back
-    return bool(frame) and frame.f_globals.get("__name__", "").startswith(("torch.distributed.", "torch.nn.parallel."))
-
-
-def refuse_unprepared(op: Any) -> None:
-    """A tensor parallel layer would return features that differ by rank, and births would mix them up."""
-    aten = torch.ops.aten
-    is_layer = op.overloadpacket in (aten.linear, aten.addmm, aten.mm, aten.embedding)
-    if is_layer and called_from("torch.nn.modules.linear", "torch.nn.modules.sparse", depth=8):
-        raise ShardingError(
-            "A layer with DTensor weights cannot run inside domain_parallel as it is. "
-            "Call shardtensor.prepare(model, mesh) after parallelize_module."
-        )
 
 
 def _refuse_nesting(func: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -6,13 +6,11 @@ A finished gradient is its own share, so shares and finished gradients may be ad
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from shardtensor._communication.exchange import Selection
-from shardtensor._communication.movement import start_move
+from shardtensor._communication.movement import start_sum
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.tensor import ShardTensor
@@ -36,12 +34,6 @@ def own_term(grad: ShardTensor) -> Tensor:
 
 def own_share(grad: ShardTensor) -> Tensor:
     return own_term(grad) * grad._shards.spec.grid.size
-
-
-def start_sum(term: Tensor, grid: Grid) -> Callable[[], Tensor]:
-    """Begin to add up every rank's tensor. The result waits for the sum, which is equal to the bit on all ranks."""
-    whole = ShardTensorSpec.whole(grid, term.shape)
-    return start_move(term, whole.with_partial(range(len(grid.shape))), whole)
 
 
 def average_(flat: Tensor, grid: Grid) -> None:

@@ -64,6 +64,26 @@ def test_handlers_with_physicsnemos_signatures():
         pool.run(body, (2,))
 
 
+def test_a_handler_that_declines_leaves_the_call_to_the_earlier_one_and_to_the_library():
+    def body(mesh):
+        asked = []
+        for name in ("older", "newer"):
+
+            def decline(*_, name=name):
+                asked.append(name)
+                return NotImplemented
+
+            st.ShardTensor.register_dispatch_handler(torch.ops.aten.mm.default, decline)
+            st.ShardTensor.register_function_handler(torch.Tensor.tolist, decline)
+        x = line(torch.ones(5, 4), 0, 4, 1).on(mesh)
+        with st.domain_parallel(mesh, strict=True):
+            product = torch.ops.aten.mm(x, torch.ones(4, 2))
+        assert product.tolist() == [[4, 4]] * 5 and asked == ["newer", "older"] * 2
+
+    with RankPool(2) as pool:
+        pool.run(body, (2,))
+
+
 def test_the_test_helper_notices_wrong_values_wrong_gradients_and_hangs():
     def sharded_only(change):
         return lambda x: change(x) if isinstance(x, st.ShardTensor) else x * 1

@@ -19,9 +19,9 @@ from torch.utils._pytree import tree_leaves
 import shard_utils as su
 import shardtensor as st
 from shard_utils._kernels import selection
-from shardtensor._base.context import Settings
 from shardtensor._cli.bench.workloads import DEFAULTS, inputs_of
-from shardtensor._domain.block import entered
+from shardtensor._domain.block import DomainMode
+from shardtensor._layout.block import Block, entered
 from shardtensor._layout.grid import Grid
 from shardtensor._torch.fakes import DataDependentOutputException, DynamicOutputShapeException, fake_world
 from shardtensor.testing import Sharded
@@ -125,7 +125,7 @@ def _findings(case, mesh, backward):
     with Watcher() as watcher, torch.set_grad_enabled(backward):
         function, inputs = case(mesh)
         try:
-            with entered(Settings(Grid.of(mesh), strict=False, serial_rng=False)):
+            with entered(Block(Grid.of(mesh), DomainMode)):
                 outputs = tree_leaves(function(*(x.requires_grad_(backward) for x in inputs)))
                 losses = [output.sum() for output in outputs]
                 if any(loss.requires_grad for loss in losses):
