@@ -109,7 +109,7 @@ def attend(tensors: Sequence[Tensor], options: Options, definition: Definition) 
     """Attention of queries, keys, values and any mask. Keys and values may broadcast, alike, along batch dims."""
     grid, device = grid_of("scaled_dot_product_attention", tensors), tensors[0].device
     specs = tuple(spec_of(tensor, grid).summed for tensor in tensors)
-    plan = plan_attention(specs, options.is_causal, grid.epoch)
+    plan = plan_attention(specs, options.is_causal)
     tiling = Tiling(_form(plan, options, tensors), plan.operands[0], options.is_causal, options.dropout, device)
     with local_kernel():
         seed = random_key(grid, device) if options.dropout else torch.empty(0, device=device)

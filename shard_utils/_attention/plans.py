@@ -6,7 +6,6 @@ Cutting the keys leaves them in place, and the ranks merge their results.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import string
@@ -14,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shard_utils._products.schedules import OPERATIONS_PER_ELEMENT, SMALLEST_BUDGET, Cuts, assignments
+from shardtensor._layout.plans import cached_plan
 from shardtensor.extension import Cut, Operand, ShardTensorSpec, choose_cuts, spec_for, traffic
 
 #: The most queries or keys that a rank may be sent to hold, as a multiple of an even share.
@@ -64,8 +64,8 @@ def _gathers(old: ShardTensorSpec, new: ShardTensorSpec) -> bool:
     return new.largest_shard > max(SMALLEST_BUDGET, _LARGEST_SHARE * share) and traffic(old, new) > 0
 
 
-@functools.lru_cache(maxsize=1024)
-def plan_attention(specs: tuple[ShardTensorSpec, ...], is_causal: bool, _epoch: int) -> Plan:
+@cached_plan
+def plan_attention(specs: tuple[ShardTensorSpec, ...], is_causal: bool) -> Plan:
     """For queries, keys, values and any mask, which have equally many dims. The queries have every batch dim."""
     query, key, value = specs[:3]
     grid, batch = query.grid, string.ascii_lowercase[: len(query.shape) - 2]
@@ -126,7 +126,7 @@ def _ring_cut(key: ShardTensorSpec, ring: Sequence[int], is_causal: bool) -> Cut
     return own if own and own.extents == sides and _is_even(own) else Cut.balanced(sides, length)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_plan
 def steps_of(key: ShardTensorSpec, ring: tuple[int, ...]) -> list[Step]:
     """The blocks that bring each rank, in turn, the keys of all that differ from it along the ring's axes."""
     grid, cut = key.grid, key.cuts[-2]

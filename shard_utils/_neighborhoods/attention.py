@@ -17,6 +17,7 @@ from shard_utils._neighborhoods.checks import check_tensors, windows_for
 from shard_utils._neighborhoods.geometry import Window
 from shard_utils._neighborhoods.tiled import Part, TiledAttention
 from shard_utils._products.autocast import to_autocast_dtype
+from shardtensor._layout.plans import cached_plan
 from shardtensor.extension import (
     Cut,
     ShardTensor,
@@ -99,7 +100,7 @@ def attend(
         return join_pieces(result, replace(spec, shape=(*q.shape[:-1], result.shape[-1])))
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_plan
 def _halos(spec: ShardTensorSpec, windows: tuple[Window, ...]) -> ShardTensorSpec:
     return spec.with_parts(
         {

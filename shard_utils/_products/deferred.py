@@ -19,6 +19,7 @@ from shard_utils._products.fusion import fuse
 from shard_utils._products.recipes import Fusion, Recipe, gradients_of, without_unit_dims
 from shard_utils._products.schedules import Product, schedule
 from shard_utils._products.steps import PERMUTATIONS, RESHAPES, recognise
+from shardtensor._layout.block import domain_for
 from shardtensor.extension import (
     FusionWarning,
     ShardTensor,
@@ -145,7 +146,7 @@ class _Promise(NamedTuple):
 def _warn_if_costly(promise: _Promise, spec: ShardTensorSpec, itemsize: int) -> None:
     """Pair-sized values are normal. Cubic ones are not, nor are pairs with the channels of both factors."""
     product, lengths = promise.formula.recipe.product, promise.lengths
-    domain = spec.grid.domain_dims([lengths[label] for label in product.out])
+    domain = domain_for([spec]).dims([lengths[label] for label in product.out])
     channels = {label for dim, label in enumerate(product.out) if dim not in domain and label not in product.batch}
     is_outer = len(domain) > 1 and channels & set(product.left) and channels & set(product.right)
     if (len(domain) > 2 or is_outer) and math.prod(spec.shape) * itemsize >= _WARN_FROM_BYTES:
@@ -196,7 +197,7 @@ def defer_product(product: Product, left: Tensor, right: Tensor) -> Tensor | Non
         return None
     grid = grid_of("einsum", (left, right))
     specs = spec_of(left, grid), spec_of(right, grid)
-    if not product.batch and any(not (spec.cut_axes or grid.domain_dims(spec.shape)) for spec in specs):
+    if not product.batch and any(not (spec.cut_axes or domain_for(specs).dims(spec.shape)) for spec in specs):
         return None  # A projection by weights is an ordinary activation.
     if bool(specs[0].window) != bool(specs[1].window):
         return None  # A loop over blocks of rows bounds its own memory, and must fetch the other factor only once.

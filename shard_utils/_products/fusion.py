@@ -109,7 +109,7 @@ def fuse(fusion: Fusion, tensors: Sequence[Tensor]) -> Tensor:
     normalised = [step.softmax for step in fusion.recipe.steps if fusion.mergeable_step is None]
     cuttable = "".join(label for label in consumer.left if label not in normalised)
     specs = [spec_of(tensor, grid).summed for tensor in tensors]
-    plan = plan_fusion(tuple(zip(terms, specs, strict=True)), cuttable, fusion.separable, consumer.out, grid.epoch)
+    plan = plan_fusion(tuple(zip(terms, specs, strict=True)), cuttable, fusion.separable, consumer.out)
     merges = bool(plan.out.partial) and fusion.mergeable_step is not None
     needs_grad = needing_grad(tensors)
     work = match_kernel(fusion, tensors, needs_grad, merges, grid) or RecipeBlocks(

@@ -5,11 +5,11 @@ Triangle attention moves to whole rows. Attention with a tiled pair bias stays w
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import NamedTuple
 
 from shard_utils._products.schedules import OPERATIONS_PER_ELEMENT, SMALLEST_BUDGET, Cuts, assignments, joined_cuts
+from shardtensor._layout.plans import cached_plan
 from shardtensor.extension import Cut, Operand, ShardTensorSpec, choose_cuts, spec_for, traffic
 
 #: What holding an element costs beside receiving one: of two plans that send alike, the leaner wins.
@@ -31,10 +31,8 @@ class FusionPlan(NamedTuple):
     turn: tuple[int, ...] | None = None
 
 
-@functools.lru_cache(maxsize=1024)
-def plan_fusion(
-    terms: tuple[tuple[str, ShardTensorSpec], ...], cuttable: str, separable: str, out: str, _epoch: int
-) -> FusionPlan:
+@cached_plan
+def plan_fusion(terms: tuple[tuple[str, ShardTensorSpec], ...], cuttable: str, separable: str, out: str) -> FusionPlan:
     """Labels that are ``cuttable`` may be spread over ranks, and ``separable`` ones be taken a block at a time."""
     operands = [Operand(spec, tuple(labels)) for labels, spec in terms]
     grid = operands[0].spec.grid

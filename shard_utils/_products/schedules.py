@@ -6,7 +6,6 @@ columns gives SUMMA, and cutting the summed dim gives a sum over ranks. The chea
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -14,6 +13,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from shardtensor._layout.block import domain_for
+from shardtensor._layout.plans import cached_plan
 from shardtensor.extension import Cut, Operand, ShardTensorSpec, choose_cuts, spec_for, traffic
 
 Cuts = dict[str, Cut]
@@ -101,10 +102,10 @@ def schedule(
     product: Product, left: ShardTensorSpec, right: ShardTensorSpec, like: ShardTensorSpec | None, for_training: bool
 ) -> Schedule:
     forced = _forced[-1] if _forced else None
-    return _schedule(product, left.summed, right.summed, like, for_training, forced, left.grid.epoch)
+    return _schedule(product, left.summed, right.summed, like, for_training, forced)
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_plan
 def _schedule(
     product: Product,
     left: ShardTensorSpec,
@@ -112,7 +113,6 @@ def _schedule(
     like: ShardTensorSpec | None,
     for_training: bool,
     forced: str | None,
-    _epoch: int,
 ) -> Schedule:
     grid = left.grid
     lengths = dict(zip(product.left + product.right, left.shape + right.shape, strict=True))
@@ -173,7 +173,9 @@ def _natural_layout(
     operands = [
         Operand(spec, tuple(label if label in product.out else None for label in labels)) for spec, labels in terms
     ]
-    domain = [product.out[dim] for dim in grid.domain_dims(shape) if product.out[dim] not in product.batch]
+    domain = [
+        product.out[dim] for dim in domain_for((left, right)).dims(shape) if product.out[dim] not in product.batch
+    ]
     if math.prod(shape) < min(SMALLEST_BUDGET, math.prod(left.shape), math.prod(right.shape)):
         domain = []  # A small summary, such as a covariance, is no pair tensor whatever its lengths.
     is_cut = any(operand.cuts for operand in operands)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardtensor._layout.plans import cached_plan
 from shardtensor.extension import (
     Cut,
     ShardTensorSpec,
@@ -131,4 +131,4 @@ class Tiling:
         return torch.arange(*self.reach.get(dim, (0, self.image.shape[dim])), device=device)
 
 
-tiling = functools.lru_cache(maxsize=4096)(Tiling)
+tiling = cached_plan(Tiling)

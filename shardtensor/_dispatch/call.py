@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardtensor import _torch
+from shardtensor._layout.domain import current
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.local import grid_of, spec_of
@@ -69,7 +70,7 @@ class Call:
         self._any_float = _is_pointwise(op)
         signature = self._signature(args), tuple(kwargs), self._signature(kwargs.values())
         self.grid: Grid = grid or grid_of(op, self.tensors)
-        self.key = (op, signature, self.grid, torch.get_default_dtype())
+        self.key = (op, signature, self.grid, current.domain, torch.get_default_dtype())
 
     def _signature(self, values: Iterable[Any]) -> tuple[Any, ...]:
         signature: list[Any] = []

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from shardtensor._base.context import defers_sums
 from shardtensor._dispatch.equations import Labels
+from shardtensor._layout.block import domain_for
 from shardtensor._layout.cuts import Cut, merge
+from shardtensor._layout.domain import Domain
 from shardtensor._layout.grid import LARGE, Grid
+from shardtensor._layout.plans import cached_plan
 from shardtensor._layout.spec import ShardTensorSpec
 
 Cuts = dict[str, Cut]
@@ -25,6 +27,12 @@ class Operand(NamedTuple):
     @property
     def cuts(self) -> Cuts:
         return {label: cut for label, cut in zip(self.labels, self.spec.cuts, strict=True) if label and cut}
+
+    @property
+    def channels(self) -> str | None:
+        """The label of the last dim if that is stored whole. In a sharded tensor it is no domain dim, however long."""
+        last = len(self.labels) - 1
+        return None if self.spec.cuts[last] or last in self.expanded else self.labels[last]
 
     @property
     def stored(self) -> int:
@@ -62,10 +70,15 @@ def choose_cuts(
     numel = math.prod(lengths[label] for label in output if label)
     if operands and numel > (largest := max(operands, key=lambda operand: operand.stored)).stored:
         named = [label for label in output if label]
-        domain = [named[dim] for dim in grid.domain_dims([lengths[label] for label in named])]
-        if not largest.stored_labels.issuperset(domain):
-            born = [*born, *domain]
-    claims = {label: claims.get(label) for label in (*ranked, *born)}
+        domain = domain_for(operand.spec for operand in operands)
+        long = [named[dim] for dim in domain.dims([lengths[label] for label in named])]
+        if not largest.stored_labels.issuperset(long):
+            born = [*born, *long]
+    channels = {operand.channels for operand in sharded}
+    if sharded and len(output) > 2:  # A whole matrix that is summed or looked up along one dim is a weight.
+        weights = (each for each in operands if not each.cuts and len(each.labels) == 2 and None in each.labels)
+        channels.update(label for weight in weights if min(weight.spec.shape) > 1 for label in weight.labels)
+    claims = {label: claims.get(label) for label in (*ranked, *(label for label in born if label not in channels))}
 
     chosen: Cuts = {}
     outer = [label for label in output if label and label in claims]
@@ -133,13 +146,15 @@ def tiled(spec: ShardTensorSpec, dims: Iterable[int]) -> ShardTensorSpec:
     return spec.with_cuts({dim: spec.grid.cut((axis,), spec.shape[dim]) for dim, axis in pairs})
 
 
-def newborn(grid: Grid, shape: Sequence[int], itemsize: int) -> ShardTensorSpec | None:
+def birth_layout(grid: Grid, domain: Domain, shape: Sequence[int], itemsize: int) -> ShardTensorSpec | None:
     """The layout of a tensor that is made from nothing, or None if every rank may as well hold all of it."""
-    if (tokens := grid.flat_pair_side(shape)) and math.prod(shape) * itemsize >= LARGE and not defers_sums():
+    if (tokens := domain.flat_pair_side(shape)) and math.prod(shape) * itemsize >= LARGE and not defers_sums():
         pair = tiled(ShardTensorSpec.whole(grid, (shape[0] // tokens**2, tokens, tokens)), (1, 2))
         return ShardTensorSpec.whole(grid, shape).with_cuts({0: _flattened(*pair.dims)})
-    dims = grid.domain_dims(shape)
-    known = sum(grid.is_domain_length(shape[dim]) for dim in dims)
+    dims = domain.dims(shape)
+    if len(dims) > 2 and dims[-1] == len(shape) - 1:
+        dims.pop()  # Channels can be as many as the tokens.
+    known = sum(shape[dim] in domain for dim in dims)
     # In backward, a large square of an unknown length is more likely the gradient of a weight.
     is_large = math.prod(shape) * itemsize >= LARGE and (known or (dims and not defers_sums()))
     if known < 2 and not is_large:
@@ -148,7 +163,7 @@ def newborn(grid: Grid, shape: Sequence[int], itemsize: int) -> ShardTensorSpec 
     return tiled(ShardTensorSpec.whole(grid, shape), sorted(longest))
 
 
-@functools.lru_cache(maxsize=16)
+@cached_plan
 def _flattened(*dims: tuple[int, Cut | None]) -> Cut | None:
     length, cut = dims[0]
     for inner_length, inner in dims[1:]:

@@ -14,6 +14,8 @@ from shardtensor._base import context as _context
 from shardtensor._dispatch import functions, ops, registry, shortcuts
 from shardtensor._dispatch.call import tensors_in
 from shardtensor._layout.block import active
+from shardtensor._layout.plans import plans
+from shardtensor._tensor.local import is_born
 from shardtensor._tensor.tensor import implements
 
 
@@ -40,12 +42,14 @@ def dispatch(func: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: 
         for tensor in tensors:
             if getattr(tensor, "_promise", None):
                 key = None
-        if results := shortcuts.known.get(key):
+        if active and is_born(tensors):  # Only the block's mode passes that mark on.
+            key = None
+        if results := plans.get(key):
             if not active:
                 return shortcuts.take(results, func, args, kwargs)
             with _context.local_work():
                 return shortcuts.take(results, func, args, kwargs)
-    if key is None or key in shortcuts.known or func in registry.function_handlers:
+    if key is None or key in plans or func in registry.function_handlers:
         return functions.dispatch(func, types, args, kwargs)
     outer, ops.calls.seen = ops.calls.seen, []
     try:

@@ -19,6 +19,7 @@ from shardtensor._dispatch.call import Call, is_strided, map_tensors, tensors_in
 from shardtensor._dispatch.fallback import check_overlap, run_gathered
 from shardtensor._layout import strides
 from shardtensor._layout.grid import LARGE
+from shardtensor._layout.plans import keep, plans
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.gradients import watch
 from shardtensor._tensor.local import owned
@@ -29,7 +30,6 @@ from shardtensor._torch.tracing import is_tracing, outside_tracing
 
 Plan = Callable[[Call], Any]
 
-_CACHED_PLANS = 16384
 _FILLS = frozenset(registry.overloads(torch.ops.aten.fill_, torch.ops.aten.zero_, torch.ops.aten.masked_fill_))
 
 
@@ -45,7 +45,7 @@ calls = _Calls()
 def dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with _torch.no_function_handlers(), local_work():
         key, tensors = shortcuts.signature(op, args, kwargs)
-        if shortcut := shortcuts.known.get(key):
+        if shortcut := plans.get(key):
             for tensor in tensors:
                 if tensor.requires_grad:
                     watch(tensor)
@@ -59,7 +59,7 @@ def dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
             if key and is_direct:
                 shortcuts.learn(key, result)
             elif key and isinstance(plan, viewing.ViewPlan):
-                shortcuts.keep(key, plan)
+                keep(key, plan)
         else:
             result, is_direct = NotImplemented, False
     if result is NotImplemented:
@@ -84,21 +84,17 @@ def _run_user_handler(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
 
 def _run_planned(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Plan | None]:
     """The result, and the plan if it holds for every call with the same signature."""
-    call, plans = Call(op, args, kwargs), registry.plans
+    call = Call(op, args, kwargs)
     for tensor in call.tensors:
         if tensor.requires_grad:
             watch(tensor)
-    grid, (plan, epoch) = call.grid, plans.pop(call.key, (None, None))
-    if plan is None or epoch not in (None, grid.epoch):
-        asked = grid.questions
+    plan = plans.pop(call.key, None)
+    if plan is None:
         with outside_tracing() if is_tracing() else nullcontext():
             plan = _with_conjugation(_plan(call), call)
-        epoch = None if grid.questions == asked else grid.epoch
-    plans[call.key] = plan, epoch
-    if len(plans) > _CACHED_PLANS:
-        plans.popitem(last=False)
+    keep(call.key, plan)
     is_sharded = any(isinstance(tensor, ShardTensor) for tensor in call.tensors)
-    return plan(call), plan if epoch is None and is_sharded else None
+    return plan(call), plan if is_sharded else None
 
 
 def _with_conjugation(plan: Plan, call: Call) -> Plan:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from shardtensor import _torch
+from shardtensor._layout.plans import plans
 from shardtensor._tensor.tensor import implements
 from shardtensor._torch import OpOverload, OpOverloadPacket
 
@@ -58,11 +58,6 @@ BACKWARD_ENTRIES: dict[Any, str] = {
     torch.autograd.grad: "grad_outputs",
 }
 
-#: Call signature -> how to run it, and the grid's epoch if that depends on it. Least recently used first.
-plans: OrderedDict[Any, tuple[Callable[..., Any], int | None]] = OrderedDict()
-#: The calls that need no plan at all. See ``shortcuts``.
-shortcuts: dict[tuple[Any, ...], Any] = {}
-
 
 def overloads(*ops: Any) -> Iterator[OpOverload]:
     """The given overloads; a packet stands for all of its own but the ``out=`` ones."""
@@ -82,7 +77,6 @@ def _registrar(table: dict[OpOverload, Any], ops: tuple[Any, ...], entry: Callab
     def register(function: F) -> F:
         table.update(dict.fromkeys(overloads(*ops), entry(function)))
         plans.clear()
-        shortcuts.clear()
         return function
 
     return register
@@ -125,7 +119,7 @@ def _chained(first: Callable[..., Any], earlier: Callable[..., Any] | None) -> C
 @implements("add_function_handler")
 def add_function_handler(func: Callable[..., Any], function: Callable[..., Any]) -> None:
     function_handlers[func] = _chained(function, function_handlers.get(func))
-    shortcuts.clear()
+    plans.clear()
 
 
 @implements("add_dispatch_handler")
@@ -133,4 +127,3 @@ def add_dispatch_handler(op: Any, function: Callable[..., Any]) -> None:
     for overload in overloads(op):
         user_handlers[overload] = _chained(function, user_handlers.get(overload))
     plans.clear()
-    shortcuts.clear()

@@ -1,6 +1,7 @@
 """Repeating a call that needs no movement: run it on the shards, and wrap the results as they were last time.
 
 Most calls of a model are such, and on small shards their cost is all Python's. Hence the flat style.
+In the plan cache, a ``signature`` leads to how to wrap the results, to the plan of a view, or to None for no shortcut.
 """
 
 from __future__ import annotations
@@ -12,19 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from shardtensor import _torch
-from shardtensor._dispatch import registry
 from shardtensor._layout import strides
+from shardtensor._layout.domain import current
+from shardtensor._layout.plans import keep
+from shardtensor._tensor.local import meet
 from shardtensor._tensor.shards import Form, Shards
 from shardtensor._tensor.tensor import ShardTensor
 
 #: For each result, its form and its shard's strides.
 Results = list[tuple[Form, tuple[int, ...]] | None]
 
-_MOST = 16384
 _CONSTANTS = frozenset((int, bool, str, type(None), torch.dtype, torch.Size, torch.memory_format))
-
-#: By ``signature``: how to wrap the results, the plan of a view, or None if the call has no shortcut.
-known: dict[Any, Any] = registry.shortcuts
 
 
 def signature(
@@ -35,6 +34,8 @@ def signature(
     for value in (*args, *kwargs.values()) if kwargs else args:
         kind = type(value)
         if kind is ShardTensor:
+            if value._shards.domain is not current.domain:
+                meet(value)
             key.append(value._shards.form)
             tensors.append(value)
         elif kind is Tensor or kind is nn.Parameter:
@@ -50,13 +51,7 @@ def signature(
             key.append(tuple(value))
         else:
             return None, tensors
-    return tuple(key), tensors
-
-
-def keep(key: tuple[Any, ...], shortcut: object) -> None:
-    if len(known) >= _MOST:
-        known.clear()
-    known[key] = shortcut
+    return (current.domain, *key), tensors
 
 
 def learn(key: tuple[Any, ...], result: Any) -> None:

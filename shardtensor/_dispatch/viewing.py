@@ -15,6 +15,7 @@ from shardtensor._dispatch import registry
 from shardtensor._dispatch.call import Call, tensors_in
 from shardtensor._dispatch.fallback import report_gather
 from shardtensor._layout import strides
+from shardtensor._layout.block import domain_for
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.shards import Form, Shards, View
 from shardtensor._tensor.tensor import ShardTensor
@@ -124,7 +125,7 @@ def _sliced_dim(call: Call, meta: Tensor) -> tuple[int, int] | None:
     if call.op is not aten.slice.Tensor:
         return None
     base, dim, start, stop, step = [*call.args] + [0, None, None, 1][len(call.args) - 1 :]
-    is_domain = base._shards.spec.cuts[dim] or call.grid.is_domain_length(base.shape[dim])
+    is_domain = base._shards.spec.cuts[dim] or base.shape[dim] in domain_for(call.specs)
     if step != 1 or not is_domain or meta.shape == base.shape:
         return None
     return dim % base.ndim, slice(start, stop).indices(base.shape[dim])[0]

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardtensor import _torch
 from shardtensor._dispatch.call import tensors_in
 from shardtensor._dispatch.registry import BACKWARD_ENTRIES, function_handlers, takes_dtensors
-from shardtensor._domain.block import settings_behind
+from shardtensor._domain.block import block_behind
 from shardtensor._layout.block import active, entered
 from shardtensor._tensor import conversion as _conversion
 from shardtensor._tensor.tensor import ShardTensor
@@ -31,9 +31,9 @@ def _enter(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         kwargs = kwargs | {BACKWARD_ENTRIES[func]: _like(outputs[0], seeds)}
     elif isinstance(seeds, list | tuple) and len(seeds) == len(outputs):
         kwargs = kwargs | {BACKWARD_ENTRIES[func]: list(map(_like, outputs, seeds))}
-    # Checkpoints recompute in backward, and must find the handlers and settings that forward had.
-    settings = None if active else settings_behind(outputs)
-    with entered(settings) if settings else nullcontext():
+    # Checkpoints recompute in backward, and must find the handlers and the block that forward had.
+    block = None if active else block_behind(outputs)
+    with entered(block) if block else nullcontext():
         grads = _torch.call_with_handlers(func, types, args, kwargs)
     # Torch takes the gradient of an intermediate before the hook that would finish it.
     return tuple(map(_like, args[1], grads)) if isinstance(grads, tuple) else grads

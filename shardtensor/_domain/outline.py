@@ -16,7 +16,9 @@ from torch.distributed.tensor import DTensor, Placement
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
 from shardtensor._base.trees import Path, dotted, leaves, map_leaves
+from shardtensor._layout.block import announce
 from shardtensor._layout.cuts import Cut
+from shardtensor._layout.domain import Domain
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.placements import sharded_dims
 from shardtensor._layout.spec import ShardTensorSpec
@@ -153,14 +155,17 @@ def fill(outline: Any, grid: Grid, piece_of: Callable[[Leaf, ShardTensorSpec], T
     lengths = {leaf.shape[dim] for leaf in arrays for dim in leaf.layout}
     # Any of these lengths can meet any axis later, when two tensors make a pair.
     balanced = [Cut.balanced(grid.sides([axis]), n) for n in lengths for axis in range(len(grid.shape))]
-    grid.remember(balanced + [cut for leaf in arrays for cut in leaf.cuts])
+    domain = Domain.of(balanced + [cut for leaf in arrays for cut in leaf.cuts])
+    announce(grid, domain)
 
     def receive(_: Path, leaf: Any) -> Any:
         if not isinstance(leaf, Leaf):
             return leaf
         piece = piece_of(leaf, spec := ShardTensorSpec(grid, leaf.shape, leaf.cuts))
-        is_sharded = leaf.layout and not grid.is_off
-        return (join_pieces(piece, spec) if is_sharded else piece).requires_grad_(leaf.requires_grad)
+        if leaf.layout and not grid.is_off:
+            piece = tensor = join_pieces(piece, spec)
+            tensor._shards.domain = domain
+        return piece.requires_grad_(leaf.requires_grad)
 
     with local_work():
         return map_leaves(receive, outline)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch.distributed.tensor import Placement
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
 from shardtensor._base.trees import Path, map_leaves
+from shardtensor._communication.dealing import deal
 from shardtensor._communication.exchange import Exchange, Selection, intersect
 from shardtensor._domain.outline import Leaf, Policy, fill, require_dense
 from shardtensor._layout import strides
@@ -22,33 +22,8 @@ from shardtensor._layout.grid import Grid
 from shardtensor._layout.placements import Sizes, spec_from_sizes
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.conversion import join_pieces
-from shardtensor._tensor.local import fetch, owned
+from shardtensor._tensor.local import as_sample, fetch, owned
 from shardtensor._tensor.tensor import ShardTensor
-
-#: Pieces travel in rounds of about this many bytes, so the root needs no second copy of a huge tensor.
-_ROUND = 2**26
-
-
-def _rounds(spec: ShardTensorSpec, peers: Sequence[int], itemsize: int) -> Iterator[Sequence[int]]:
-    step = max(1, _ROUND // max(1, spec.largest_shard * itemsize))
-    return (peers[start : start + step] for start in range(0, len(peers), step))
-
-
-def _deal(whole: Tensor | None, root: int, spec: ShardTensorSpec, dtype: torch.dtype) -> Tensor:
-    """This rank's piece of a tensor that only ``root`` has."""
-    grid, everything = spec.grid, ShardTensorSpec.whole(spec.grid, spec.shape).box()
-    source = torch.empty(0, dtype=dtype, device=grid.device) if whole is None else whole.detach().to(dtype)
-    if not math.prod(spec.shape):
-        return torch.empty(spec.local_shape, dtype=dtype, device=grid.device)
-    piece = source
-    for peers in _rounds(spec, range(grid.size), dtype.itemsize):
-        boxes = {peer: spec.box(grid.coordinates[peer]) for peer in peers if grid.rank == root}
-        sends = {peer: Selection(box, everything) for peer, box in boxes.items() if all(box)}
-        is_ours = grid.rank in peers
-        receives = {root: Selection(spec.box(), spec.box())} if is_ours and all(spec.box()) else {}
-        received = Exchange(grid, sends, receives, spec.local_shape if is_ours else (0,), grid.size > 1)(source)
-        piece = received if is_ours else piece
-    return owned(piece.to(grid.device), source).contiguous()
 
 
 def _collect(tensor: ShardTensor, root: int) -> Tensor | None:
@@ -128,17 +103,16 @@ def scatter_tensor(
             raise ShardingError(f"The ranks ask for different layouts: {spec.describe()}, and {ours.describe()}.")
 
     grid.agree(check)
-    grid.remember(cuts)
     with local_work():
-        piece = _deal(tensor if grid.rank == root else None, root, spec, sent_dtype)
-        return join_pieces(piece, spec).requires_grad_(needs_grad)  # type: ignore[return-value]
+        piece = deal(tensor if grid.rank == root else None, root, spec, sent_dtype)
+        return as_sample(join_pieces(piece, spec)).requires_grad_(needs_grad)  # type: ignore[return-value]
 
 
 def deal_sample(outline: bytes, tensors: Sequence[Tensor], grid: Grid, root: int) -> Any:
     """The sample whose outline every rank has, and whose tensors only ``root`` has."""
 
     def piece_of(leaf: Leaf, spec: ShardTensorSpec) -> Tensor:
-        return _deal(tensors[leaf.number] if tensors else None, root, spec, leaf.dtype)
+        return deal(tensors[leaf.number] if tensors else None, root, spec, leaf.dtype)
 
     return fill(grid.agree(lambda: pickle.loads(outline)), grid, piece_of)
 

@@ -1,4 +1,4 @@
-"""What the library knows about one mesh: its ranks, their group, and the lengths sharded on it."""
+"""What the library knows about one mesh: its ranks and their process group."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
 from shardtensor._collectives import transport
 from shardtensor._layout.cuts import Cut
+from shardtensor._layout.domain import current
 from shardtensor._torch.meshes import is_sub_mesh
 from shardtensor._torch.tracing import is_tracing
 
@@ -24,10 +25,6 @@ T = TypeVar("T")
 
 #: Below this many bytes, holding a tensor whole on every rank is not worth a warning or a collective.
 LARGE = 2**20
-#: Two equal dims at least this long mark a pair tensor even if no sample had that length.
-_LONG = 256
-_REMEMBERED_SAMPLES = 8
-_REMEMBERED_SUMS = 256
 
 _grids: dict[tuple[DeviceMesh, object], Grid] = {}
 
@@ -47,16 +44,6 @@ class Grid:
         self.coordinate = tuple(coordinate)
         self.rank = self.coordinates.index(self.coordinate)
         self.size = len(self.coordinates)
-        #: The domain lengths of the latest samples, oldest first.
-        self._samples: list[frozenset[int]] = []
-        #: The latest cut of each of those lengths, by length and axes.
-        self._cuts: dict[tuple[int, tuple[int, ...]], Cut] = {}
-        #: Stands for those two in the keys of cached plans, which depend on them.
-        self.epoch = 0
-        #: Counts the questions about them, so that a plan that asked none can outlive its epoch.
-        self.questions = 0
-        #: Shape -> the cuts of the latest tensor of that shape to be summed, for its gradient to take.
-        self.summed: dict[tuple[int, ...], tuple[Cut | None, ...]] = {}
 
     def __deepcopy__(self, memo: object) -> Grid:
         return self
@@ -72,12 +59,6 @@ class Grid:
             with local_work():
                 _grids[key] = Grid(mesh)
         return _grids[key]
-
-    @staticmethod
-    def forget_samples() -> None:
-        """Make every mesh as if nothing had been sharded on it yet."""
-        for grid in _grids.values():
-            grid._samples, grid._cuts, grid.epoch, grid.summed = [], {}, 0, {}
 
     @cached_property
     def is_off(self) -> bool:
@@ -110,48 +91,9 @@ class Grid:
     def sides(self, axes: Iterable[int]) -> dict[int, int]:
         return {axis: self.shape[axis] for axis in axes}
 
-    def remember(self, cuts: Iterable[Cut | None]) -> None:
-        """Note the sharded dims of one tensor or sample. Every rank must make the same calls."""
-        noted = {(sum(cut.lengths), cut.axes): cut for cut in cuts if cut and sum(cut.lengths) > 1}
-        lengths = frozenset(length for length, _ in noted)
-        if not lengths:
-            return
-        sample = next((known for known in reversed(self._samples) if lengths <= known), lengths)
-        self._samples = [*(known for known in self._samples if not known <= sample), sample][-_REMEMBERED_SAMPLES:]
-        self._cuts = {key: cut for key, cut in (self._cuts | noted).items() if self.is_domain_length(key[0])}
-        self.epoch = hash((tuple(self._samples), frozenset(self._cuts.values())))
-
-    def note_sum(self, shape: tuple[int, ...], cuts: tuple[Cut | None, ...]) -> None:
-        self.summed.pop(shape, None)
-        self.summed[shape] = cuts
-        if len(self.summed) > _REMEMBERED_SUMS:
-            del self.summed[next(iter(self.summed))]
-
     def cut(self, axes: Sequence[int], length: int) -> Cut:
-        """The cut that tensors of this length already have on these axes, or else a balanced one."""
-        self.questions += 1
-        return self._cuts.get((length, tuple(axes))) or Cut.balanced(self.sides(axes), length)
-
-    def domain_dims(self, shape: Sequence[int]) -> list[int]:
-        """The dims that look like tokens, atoms or pixels, as opposed to batch or channels.
-
-        They come from the one sample that fits best, as an earlier sample may have been as long as a layer is wide.
-        """
-        self.questions += 1
-        fits = ([dim for dim, length in enumerate(shape) if length in sample] for sample in reversed(self._samples))
-        squares = [dim for dim, length in enumerate(shape) if length >= _LONG and shape.count(length) > 1]
-        return max([*fits, squares], key=len)
-
-    def flat_pair_side(self, shape: Sequence[int]) -> int | None:
-        """``L``, if ``shape`` looks like ``[B * L * L, C]`` with a batch no larger than ``L``."""
-        if len(shape) != 2 or self.is_domain_length(shape[0]) or not shape[1] < shape[0]:
-            return None
-        lengths = (length for sample in reversed(self._samples) for length in sorted(sample, reverse=True))
-        return next((n for n in lengths if shape[0] % n**2 == 0 and shape[0] <= n**3), None)
-
-    def is_domain_length(self, length: int) -> bool:
-        self.questions += 1
-        return any(length in sample for sample in self._samples)
+        """The cut for a dim of this length on these axes: that of the block's sample, or else a balanced one."""
+        return current.domain.cut(self.sides(axes), length)
 
     def all_objects(self, ours: T) -> list[T]:
         if self.size == 1:

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtensor._base.context import defers_sums, local_work
-from shardtensor._dispatch.layouts import layout_by_length, newborn, tiled
+from shardtensor._base.context import local_work
+from shardtensor._dispatch.layouts import birth_layout, layout_by_length, tiled
 from shardtensor._dispatch.registry import handler
 from shardtensor._layout import strides
+from shardtensor._layout.block import domain_for
 from shardtensor._layout.grid import LARGE, Grid
 from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor.gradients import input_layout
 from shardtensor._tensor.local import assemble
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import OpOverload
@@ -46,11 +48,11 @@ FACTORIES: dict[OpOverload, Callable[..., Tensor]] = {
 def layout_like(x: ShardTensor, shape: Sequence[int], itemsize: int) -> ShardTensorSpec:
     """The layout of a new tensor that is related to ``x``."""
     model = x._shards.spec
-    grid = model.grid
-    if defers_sums() and tuple(shape) != model.shape and any(cuts := grid.summed.get(tuple(shape), ())):
-        return ShardTensorSpec(grid, tuple(shape), cuts)  # The gradient of a table that was indexed.
+    grid, domain = model.grid, domain_for([model])
+    if tuple(shape) != model.shape and (indexed := input_layout(grid, shape)):
+        return indexed  # The gradient of a table that was indexed.
     if not model.cut_axes:
-        return newborn(grid, shape, itemsize) or ShardTensorSpec.whole(grid, shape)
+        return birth_layout(grid, domain, shape, itemsize) or ShardTensorSpec.whole(grid, shape)
     spec = layout_by_length(grid, shape, [model])
     if spec.shape == model.shape:
         return spec
@@ -65,15 +67,13 @@ def layout_like(x: ShardTensor, shape: Sequence[int], itemsize: int) -> ShardTen
             return model.summed.with_cuts({dim: grid.cut(cut.axes, shape[dim])})
     # A dim that the model holds whole is no domain dim, even if it has the length of one.
     whole = {length for length, cut in model.dims if not cut and not any(n == length and c for n, c in model.dims)}
-    spec = tiled(
-        spec, [dim for dim in grid.domain_dims(shape) if shape[dim] not in whole or shape.count(shape[dim]) > 1]
-    )
+    spec = tiled(spec, [dim for dim in domain.dims(shape) if shape[dim] not in whole or shape.count(shape[dim]) > 1])
     if not spec.cut_axes and math.prod(shape) * itemsize >= LARGE:
         return tiled(spec, [list(shape).index(max(shape))])
     return spec
 
 
-def _empty(
+def empty_shards(
     spec: ShardTensorSpec, dtype: torch.dtype, device: torch.device, order: Sequence[int] | None = None
 ) -> Tensor:
     layout = strides.dense_strides(spec.local_shape, order)
@@ -82,11 +82,11 @@ def _empty(
 
 def _new(x: ShardTensor, shape: Sequence[int], options: dict[str, Any], order: Sequence[int] | None = None) -> Tensor:
     dtype = options.get("dtype") or x.dtype
-    return _empty(layout_like(x, shape, dtype.itemsize), dtype, options.get("device") or x.device, order)
+    return empty_shards(layout_like(x, shape, dtype.itemsize), dtype, options.get("device") or x.device, order)
 
 
 for _op, _fill in _METHODS.items():
-    handler(_op, always=True)(lambda x, shape, *value, fill=_fill, **options: fill(_new(x, shape, options), *value))
+    handler(_op, always=True)(lambda x, shape, *value, write=_fill, **options: write(_new(x, shape, options), *value))
 
 
 @handler(aten.new_empty_strided.default, always=True)
@@ -94,23 +94,27 @@ def new_empty_strided(x: ShardTensor, shape: Sequence[int], stride: Sequence[int
     return _new(x, shape, options, strides.order_of(tuple(stride)))
 
 
-def create(grid: Grid, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """A factory's result, born sharded; or None if it should be plain."""
-    is_method = op in _METHODS
+def factory_arguments(op: OpOverload, args: Sequence[Any]) -> tuple[Sequence[int], list[Any]]:
+    """The shape that a factory is asked for, and the arguments for its entry in ``FACTORIES``."""
     if op.overloadpacket is aten.eye:
-        shape, values = [args[0], args[-1]], []
-    else:
-        shape = next(arg for arg in args if isinstance(arg, list))
-        values = [arg for arg in args[is_method:] if not isinstance(arg, list)]
+        return [args[0], args[-1]], []
+    shape = next(arg for arg in args if isinstance(arg, list))
+    return shape, [arg for arg in args[op in _METHODS :] if not isinstance(arg, list)]
+
+
+def foresee(grid: Grid, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Tensor, Any] | None:
+    """A factory's result as a meta tensor, and its device; or None if the mesh cannot hold such a tensor."""
+    is_method = op in _METHODS
     device = kwargs.get("device") or (args[0].device if is_method else torch.device("cpu"))
-    is_usable = device.type == grid.device.type and kwargs.get("layout") in (None, torch.strided)
-    if not is_usable or kwargs.get("pin_memory") or not (grid.domain_dims(shape) or grid.flat_pair_side(shape)):
+    if device.type != grid.device.type or kwargs.get("layout") not in (None, torch.strided) or kwargs.get("pin_memory"):
         return None
     with local_work():
         stand_ins = (args[0].to("meta"), *args[1:]) if is_method else args
-        generator = {"generator": kwargs["generator"]} if "generator" in kwargs else {}
-        meta = op(*stand_ins, **(kwargs | {"device": torch.device("meta")} | dict.fromkeys(generator)))
-        spec = newborn(grid, shape, meta.itemsize)
-        if spec is None:
-            return None
-        return FACTORIES[op](_empty(spec, meta.dtype, device, strides.order_of(meta.stride())), *values, **generator)
+        on_meta = {"device": torch.device("meta")} | dict.fromkeys(kwargs.keys() & {"generator"})
+        return op(*stand_ins, **(kwargs | on_meta)), device
+
+
+def fill(op: OpOverload, empty: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """Give an empty tensor the values that a factory would."""
+    generator = {name: kwargs[name] for name in kwargs.keys() & {"generator"}}
+    return FACTORIES[op](empty, *factory_arguments(op, args)[1], **generator)

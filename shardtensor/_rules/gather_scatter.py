@@ -15,6 +15,7 @@ from shardtensor._dispatch.registry import function_handlers, handler, overloads
 from shardtensor._layout.grid import LARGE
 from shardtensor._rules.joining import sharded_copy
 from shardtensor._tensor.compiling import check_values
+from shardtensor._tensor.gradients import note_layout
 from shardtensor._tensor.local import assemble_sum, fetch, grid_of, spec_of
 from shardtensor._tensor.tensor import ShardTensor
 
@@ -93,7 +94,7 @@ def gather(x: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
         return x.reshape(-1)[index]
     if indexing := _as_indexing(x, dim, index):
         order, indices = indexing
-        x.spec.grid.note_sum(x.spec.shape, x.spec.cuts)  # type: ignore[attr-defined]
+        note_layout(x)
         return aten.index.Tensor(x.permute(order), indices).movedim(list(range(x.ndim)), order)
     return NotImplemented
 

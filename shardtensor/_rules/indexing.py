@@ -21,6 +21,7 @@ from shardtensor._rules.gather_scatter import SMALL_TABLE, require_in_range
 from shardtensor._rules.joining import sharded_copy
 from shardtensor._rules.rows import Rows
 from shardtensor._tensor.compiling import as_one_op
+from shardtensor._tensor.gradients import note_layout
 from shardtensor._tensor.local import assemble_sum, fetch, grid_of, spec_of, whole
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch.compiling import is_recording
@@ -119,7 +120,7 @@ def index(x: Tensor, indices: Indices) -> Tensor:
     points = picks.points()
     if points.cut_axes and x.nbytes <= SMALL_TABLE and x.numel() < picks.result.numel():
         return NotImplemented  # The table goes to the indices.
-    picks.grid.note_sum(picks.spec.shape, picks.spec.cuts)
+    note_layout(x)
     rows, start = Rows(picks.spec, picks.dims, picks.spread(points)), picks.place[0] if picks.place else 0
     return as_one_op(functools.partial(rows.read, start), x, *picks.indices.values())[0]
 

@@ -13,10 +13,12 @@ from shardtensor._communication.movement import move
 from shardtensor._dispatch.layouts import free_axes, resized, tiled
 from shardtensor._dispatch.registry import handler, rule
 from shardtensor._layout import runs
+from shardtensor._layout.block import domain_for
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._rules.along_dims import along
 from shardtensor._rules.reductions import own_shard
+from shardtensor._tensor.gradients import input_layout
 from shardtensor._tensor.local import allocate, assemble, fetch, global_indices, grid_of, owned, spec_of
 from shardtensor._tensor.tensor import ShardTensor
 
@@ -25,8 +27,9 @@ aten = torch.ops.aten
 
 def _grown(spec: ShardTensorSpec, shape: Sequence[int], dim: int) -> ShardTensorSpec:
     """As ``resized``, and a dim that grows to a domain length is sharded if an axis is free."""
+    domain = domain_for([input_layout(spec.grid, shape) or spec])
     spec = resized(spec, shape)
-    return tiled(spec.summed, [dim]) if not spec.cuts[dim] and spec.grid.is_domain_length(shape[dim]) else spec
+    return tiled(spec.summed, [dim]) if not spec.cuts[dim] and shape[dim] in domain else spec
 
 
 def sharded_copy(x: Tensor, *others: Tensor | None) -> ShardTensor:
@@ -57,8 +60,13 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
             first.extents, lambda at: runs.join(r for cut, by in placed for r in runs.shift(cut.part(at), by))
         )
         joined = joined.with_cuts({dim: union}) if union.is_ordered and lead.axes_of([dim]) == first.axes else joined
-    elif not joined.cuts[dim] and (any(cuts) or len(grid.domain_dims(shape)) > 1) and free_axes(grid, joined.cuts):
-        joined = tiled(joined.summed, [dim]) if any(cuts) else _grown(lead.summed, shape, dim)
+    elif (
+        not joined.cuts[dim] and (any(cuts) or len(domain_for(specs).dims(shape)) > 1) and free_axes(grid, joined.cuts)
+    ):
+        if any(cuts):
+            joined = tiled(joined.summed, [dim])
+        elif dim < ndim - 1 or not lead.cut_axes:  # A whole last dim of a sharded tensor holds channels.
+            joined = _grown(lead.summed, shape, dim)
     pieces = zip(tensors, itertools.pairwise(bounds), strict=True)
     return assemble(torch.cat([fetch(tensor, joined.sliced(dim, *span)) for tensor, span in pieces], dim), joined)
 

@@ -1,6 +1,9 @@
 """Random ops. Each value is a hash of its global index and of one key drawn from torch's generator.
 
 So the result does not depend on the mesh, replicas agree, and rewinding the generator replays it.
+
+Inside ``domain_parallel`` a tensor may or may not be born sharded, and its values must not show which. So there its
+size alone decides: a small draw takes torch's own stream even if it is sharded, and a large one is keyed even if plain.
 """
 
 from __future__ import annotations
@@ -13,20 +16,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtensor._base.context import local_work
+from shardtensor._communication.dealing import deal
 from shardtensor._communication.movement import from_first_rank
-from shardtensor._dispatch.call import Call
+from shardtensor._dispatch.call import Call, tensors_in
 from shardtensor._dispatch.fallback import run_gathered
 from shardtensor._dispatch.registry import handler, overloads
-from shardtensor._layout.block import Block, current_block, entered
-from shardtensor._layout.grid import Grid
-from shardtensor._layout.strides import dense_strides
+from shardtensor._layout.block import active, current_block
+from shardtensor._layout.grid import LARGE, Grid
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._layout.strides import dense_strides, order_of
 from shardtensor._tensor.compiling import check_values
-from shardtensor._tensor.local import global_indices
+from shardtensor._tensor.local import assemble, global_indices
 from shardtensor._tensor.tensor import ShardTensor
-from shardtensor._torch import autograd
+from shardtensor._torch import OpOverload
+from shardtensor._torch.tracing import is_tracing
 
 aten = torch.ops.aten
 Generator = torch.Generator | None
+
+#: For each op, how to draw its values from a key. It takes plain tensors too.
+KEYED: dict[OpOverload, Callable[..., Any]] = {}
 
 #: Elements hashed at a time: the 64-bit scratch must stay small beside the shard.
 _BLOCKS, _SMALLEST_BLOCK = 32, 2**14
@@ -55,9 +65,13 @@ def _blocks(local: Tensor, offsets: Sequence[Tensor], limit: int) -> Iterator[tu
         yield from _blocks(part, [*offsets[:dim], offset, *offsets[dim + 1 :]], limit)
 
 
+def _own_key(device: torch.device, generator: Generator) -> Tensor:
+    return torch.randint(-(2**63), 2**63 - 1, (), generator=generator, device=device)
+
+
 def random_key(grid: Grid, device: torch.device, generator: Generator = None) -> Tensor:
     """The next key from the first rank's generator."""
-    return from_first_rank(torch.randint(-(2**63), 2**63 - 1, (), generator=generator, device=device), grid)
+    return from_first_rank(_own_key(device, generator), grid)
 
 
 def uniform_at(index: Tensor, key: Tensor) -> Tensor:
@@ -65,12 +79,17 @@ def uniform_at(index: Tensor, key: Tensor) -> Tensor:
     return _unit(_hash(index, key))
 
 
-def _fill(x: ShardTensor, generator: Generator, values: Callable[[Tensor], Tensor]) -> Tensor:
+def _fill(x: Tensor, generator: Generator, values: Callable[[Tensor], Tensor]) -> Tensor:
     """Set each element to ``values`` of 64 random bits."""
-    spec = x._shards.spec.summed
-    key = random_key(spec.grid, x.device, generator)
-    offsets = [global_indices(spec, dim, x.device) * step for dim, step in enumerate(dense_strides(spec.shape))]
-    with x._shards.writing(spec) as local:
+    steps = dense_strides(tuple(x.shape))
+    with local_work(), contextlib.ExitStack() as stack:
+        if isinstance(x, ShardTensor):
+            spec = x._shards.spec.summed
+            key, local = random_key(spec.grid, x.device, generator), stack.enter_context(x._shards.writing(spec))
+        else:
+            spec = ShardTensorSpec.whole(active[-1].grid, x.shape)
+            key, local = _own_key(x.device, generator), x
+        offsets = [global_indices(spec, dim, x.device) * step for dim, step in enumerate(steps)]
         for block, index in _blocks(local, offsets, max(_SMALLEST_BLOCK, local.numel() // _BLOCKS)):
             block.copy_(values(_hash(index, key)))
     return x
@@ -85,22 +104,28 @@ def _open_unit(words: Tensor) -> Tensor:
     return _unit(words, 52).add_(2.0**-53)
 
 
-class _UnderSettings:
-    """A checkpoint's function, which runs under the settings of its block even if backward comes after that."""
-
-    def __init__(self, function: Callable[..., Any], block: Block) -> None:
-        self._function, self._settings = function, block
-
-    def __call__(self, *args: Any) -> Any:
-        with contextlib.nullcontext() if current_block() is self._settings else entered(self._settings):
-            return self._function(*args)
+def is_large_draw(args: Sequence[Any]) -> bool:
+    return any(tensor.nbytes >= LARGE for tensor in tensors_in(args))
 
 
-def _recompute_under(block: Block) -> None:
-    """Outside the block this draw might be a plain one, with other values."""
-    for holder, name in autograd.enclosing_checkpoints():
-        if not isinstance(function := getattr(holder, name), _UnderSettings):
-            setattr(holder, name, _UnderSettings(function, block))
+def _from_stream(call: Call) -> Any:
+    """The values that plain PyTorch draws. Every rank draws all of them, to keep the generators in step."""
+    x, *others = call.args
+    is_dropout = call.op is aten.native_dropout.default
+    if call.op.overloadpacket in (aten.bernoulli, aten.normal) or len(call.tensors) > 1:  # They read their operands.
+        return run_gathered(call, quietly=True)
+    spec, order = x._shards.spec.summed, x._shards.order
+    ones = torch.empty_strided(x.shape, dense_strides(spec.shape, order), dtype=x.dtype, device=x.device).fill_(1)
+
+    def shard(whole: Tensor) -> Tensor:
+        piece = deal(whole if spec.grid.rank == 0 else None, 0, spec, whole.dtype)
+        return assemble(piece.to(whole.device), spec, order_of(whole.stride()))
+
+    drawn = call.op(ones, *others, **call.kwargs)
+    if is_dropout:
+        factors, kept = map(shard, drawn)
+        return x * factors, kept
+    return x.copy_(shard(drawn)) if call.written else shard(drawn)
 
 
 def _keyed(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -108,14 +133,16 @@ def _keyed(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         for op in overloads(*ops):
 
             def run(*args: Any, op: Any = op, **kwargs: Any) -> Any:
-                block = current_block()
-                if block:
-                    _recompute_under(block)
-                if block and block.serial_rng:
-                    return run_gathered(Call(op, args, kwargs), quietly=True)
+                if block := current_block():
+                    block.pin_checkpoints()  # Outside the block this draw would have other values.
+                    if block.serial_rng:
+                        return run_gathered(Call(op, args, kwargs), quietly=True)
+                    if not is_large_draw(args) and not is_tracing():
+                        return _from_stream(Call(op, args, kwargs))
                 return draw(*args, **kwargs)
 
             handler(op, always=True)(run)
+            KEYED[op] = draw
         return draw
 
     return register

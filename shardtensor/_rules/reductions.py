@@ -16,6 +16,7 @@ from shardtensor._communication.movement import move
 from shardtensor._dispatch.equations import term
 from shardtensor._dispatch.registry import handler, overloads, rule
 from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor.gradients import note_layout
 from shardtensor._tensor.local import assemble, assemble_sum, fetch
 from shardtensor._tensor.tensor import ShardTensor
 
@@ -79,7 +80,7 @@ def sum_(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dty
     (local, spec), dims = own_shard(x), reduced_dims(x, dim)
     dtype = dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
     wide = accumulation_dtype(dtype)
-    spec.grid.note_sum(spec.shape, spec.cuts)
+    note_layout(x)
     total = (local if wide == dtype else local.to(dtype)).sum(dims, keepdim, dtype=wide)
     return assemble_sum(total, reduced_spec(spec, dims, keepdim), dtype)
 

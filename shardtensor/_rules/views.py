@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtensor._base.context import defers_sums
 from shardtensor._dispatch.layouts import resized
 from shardtensor._dispatch.registry import view
 from shardtensor._layout import cuts, runs
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.spec import ShardTensorSpec as Spec
+from shardtensor._tensor.gradients import input_layout
 from shardtensor._tensor.shards import View
 
 aten = torch.ops.aten
@@ -59,9 +59,9 @@ def expand(spec: Spec, result: Tensor, *_: Any, **__: Any) -> list[View]:
     new = result.ndim - len(spec.shape)
     needs = spec.gathered(dim for dim, length in enumerate(spec.shape) if length != result.shape[new + dim])
     expanded = spec.with_dims(zip(result.shape, (None,) * new + needs.cuts, strict=True))
-    if defers_sums():
+    if summed := input_layout(spec.grid, expanded.shape):
         # The gradient of a sum is an expanded value that nothing writes to, so each rank may take just its part.
-        for dim, cut in enumerate(spec.grid.summed.get(expanded.shape, ())):
+        for dim, cut in enumerate(summed.cuts):
             is_expanded = dim < new or spec.shape[dim - new] != result.shape[dim]
             if cut and is_expanded and set(cut.axes).isdisjoint(expanded.cut_axes + expanded.partial):
                 expanded = expanded.with_cuts({dim: cut})

@@ -16,7 +16,7 @@ from shardtensor._communication import opaque
 from shardtensor._layout import strides
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.gradients import watch
-from shardtensor._tensor.local import fetch
+from shardtensor._tensor.local import fetch, meet
 from shardtensor._tensor.shards import Shards
 from shardtensor._tensor.tensor import ShardTensor, implements
 from shardtensor._torch.compiling import (
@@ -71,6 +71,7 @@ def shard_for_graph(tensor: ShardTensor) -> Tensor:
         with fake_mode_of(shards.stored):
             return torch.empty(shards.spec.local_shape, dtype=shards.dtype, device=shards.device)
     with outside_tracing() if is_tracing() else local_work(), _torch.no_function_handlers():
+        meet(tensor)
         watch(tensor)  # A leaf that only compiled code uses meets no dispatch.
         return mark_static(shards.lend())
 

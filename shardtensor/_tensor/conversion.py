@@ -16,11 +16,13 @@ from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
 from shardtensor._communication.movement import move, move_back
 from shardtensor._layout import placements as parse
+from shardtensor._layout.block import active
+from shardtensor._layout.domain import Domain
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.spec import Interleaved, ShardTensorSpec
 from shardtensor._layout.strides import dense_strides, order_of
 from shardtensor._tensor.gradients import watch
-from shardtensor._tensor.local import assemble, fetch, owned, spec_of
+from shardtensor._tensor.local import as_sample, assemble, fetch, owned, spec_of
 from shardtensor._tensor.shards import Shards
 from shardtensor._tensor.tensor import ShardTensor, implements
 
@@ -222,10 +224,14 @@ def from_local(
             raise ShardingError(f"from_local: the ranks disagree in {name}: {values}. Pass the same on every rank.")
     spec = parse.spec_from_pieces(grid, [shape for _, shape, _ in everyone], placements)
     grid.agree(lambda: _check_stated_shapes(spec, sharding_shapes, global_shape, placements))
-    grid.remember(spec.cuts)
     _, _, strides = max(everyone, key=lambda piece: math.prod(piece[1]))
     with local_work():
-        return join_pieces(_as_sum(local.to(grid.device), spec, placements), spec, order_of(strides))
+        tensor = join_pieces(_as_sum(local.to(grid.device), spec, placements), spec, order_of(strides))
+    # Inside a block this is a step of some algorithm, such as a user's handler, more often than a new sample.
+    if not active:
+        return as_sample(tensor)
+    tensor._shards.domain = Domain.of(spec.cuts)
+    return tensor
 
 
 @implements("from_dtensor")

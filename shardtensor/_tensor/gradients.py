@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import unserializable_hook
 
 from shardtensor import _torch
 from shardtensor._base import context as _context
+from shardtensor._layout.grid import Grid
+from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.tensor import ShardTensor, implementation
 from shardtensor._torch import autograd, wrappers
 
@@ -24,7 +27,7 @@ reducer_factories: list[Callable[[Tensor], Reducer]] = []
 #: What to call whenever a tensor that needs a hook meets a sharded one.
 watch_hooks: list[Callable[[], None]] = []
 
-_WATCHED = "shardtensor.watched"
+_WATCHED, _LAYOUT = "shardtensor.watched", "shardtensor.layout"
 #: Ways to dress a weight for use, through whose backward a gradient can stay sharded, and its sum pending.
 _REARRANGEMENTS = re.compile(
     "(ToCopy|Clone|Alias|T|Transpose|Permute|View|UnsafeView|Squeeze|Unsqueeze|Expand|Repeat|Slice|Select|Split"
@@ -117,12 +120,34 @@ def _rearranged_leaves(node: Any) -> list[Any]:
     return [leaf for branch in branches for leaf in branch] if all(branches) else []
 
 
+def note_layout(tensor: Tensor) -> None:
+    """Keep a tensor's layout on its autograd node, for ``input_layout`` to find in backward."""
+    if isinstance(tensor, ShardTensor) and torch.is_grad_enabled() and (node := tensor.grad_fn) is not None:
+        node.metadata[_LAYOUT, tensor.output_nr] = tensor._shards.spec
+
+
+def input_layout(grid: Grid, shape: Sequence[int]) -> ShardTensorSpec | None:
+    """In backward, the layout of a sharded input of this shape to the op whose gradient is being computed."""
+    node = autograd.current_node() if _context.defers_sums() else None
+    for source, number in node.next_functions if node else ():
+        if hasattr(source, "variable"):
+            spec = source.variable._shards.spec if isinstance(source.variable, ShardTensor) else None
+        else:
+            spec = source and source.metadata.get((_LAYOUT, number))
+        if spec and spec.grid is grid and spec.shape == tuple(shape) and spec.cut_axes:
+            return spec.summed
+    return None
+
+
 def watch(tensor: Tensor) -> None:
     """Add the hook, once. Autograd calls it with the sum of all uses, so the ranks reduce once."""
     if not tensor.requires_grad:
         return
     is_sharded = isinstance(tensor, ShardTensor)
-    if is_sharded and (autograd.may_be_stale(tensor) or not tensor.is_leaf):
+    if is_sharded and autograd.may_be_stale(tensor):
+        return
+    if is_sharded and not tensor.is_leaf:
+        note_layout(tensor)
         return
     hook: _Conform | _FinishLeaf | _FinishResult
     for notify in watch_hooks:

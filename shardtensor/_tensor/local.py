@@ -12,7 +12,8 @@ from shardtensor._base import context as _context
 from shardtensor._base.errors import ShardingError, user_line
 from shardtensor._communication.movement import move
 from shardtensor._layout import runs, strides
-from shardtensor._layout.block import active
+from shardtensor._layout.block import active, announce
+from shardtensor._layout.domain import Domain, current
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.shards import Shards
@@ -24,9 +25,34 @@ def describe(tensor: Tensor) -> str:
     return f"{tuple(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}, {layout}"
 
 
+def meet(tensor: ShardTensor) -> None:
+    """Tell the open block, if there is one, that an op uses this tensor."""
+    shards = tensor._shards
+    if active and shards.domain is not current.domain:
+        active[-1].meet(shards.domain, shards.spec)
+
+
+def as_sample(tensor: ShardTensor) -> ShardTensor:
+    """Mark a tensor that has just been put on the mesh as a sample of its own."""
+    spec = tensor._shards.spec
+    tensor._shards.domain = Domain.of(spec.cuts)
+    announce(spec.grid, tensor._shards.domain)
+    return tensor
+
+
+def is_born(tensors: Iterable[Tensor]) -> bool:
+    """Whether all the sharded ones among these tensors were made from plain tensors alone."""
+    return all(tensor._shards.is_born for tensor in tensors if isinstance(tensor, ShardTensor))
+
+
 def grid_of(name: object, tensors: Iterable[Tensor | None]) -> Grid:
-    """The grid that an op's sharded operands share, or else that of the enclosing ``domain_parallel``."""
-    by_grid = {tensor._shards.spec.grid: tensor for tensor in tensors if isinstance(tensor, ShardTensor)}
+    """The grid that an op's sharded operands share, or else that of the open block, which meets them."""
+    sharded = [tensor for tensor in tensors if isinstance(tensor, ShardTensor)]
+    if active:
+        active[-1].notice_checkpoint()
+        for tensor in sharded:
+            meet(tensor)
+    by_grid = {tensor._shards.spec.grid: tensor for tensor in sharded}
     if len(by_grid) > 1:
         operands = "".join(f"  operand: {describe(tensor)}, on {grid.mesh}\n" for grid, tensor in by_grid.items())
         raise ShardingError(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shardtensor._communication.movement import move, move_back, traffic
+from shardtensor._layout.domain import current
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._layout.strides import Order, canonical, order_of
 from shardtensor._torch.compiling import GraphBreak, is_recording
@@ -58,6 +59,8 @@ class Shards:
     declared_partial = False
     #: Whether this stands, in a graph that is being compiled, for a copy of an indirect view's shard.
     is_copy = False
+    #: Whether it was made from plain tensors alone, and is sharded only because a block chose so.
+    is_born = False
     #: Snapshots that share this memory until it is written to.
     _snapshots: weakref.WeakSet[Shards] | None = None
     #: For such a snapshot, whose memory it is.
@@ -73,6 +76,8 @@ class Shards:
         #: The strides that the unsharded tensor would have.
         self.strides = strides
         self.dtype, self.device = local.dtype, local.device
+        #: The domain of the sample that it belongs to, or of the block that made it.
+        self.domain = current.domain
 
     @cached_property
     def form(self) -> Form:
@@ -111,6 +116,7 @@ class Shards:
 
     def viewed(self, step: View, strides: tuple[int, ...], offset: int, dtype: torch.dtype) -> Shards:
         view = Shards(self.stored, step.spec, strides)
+        view.domain = view.domain or self.domain
         view.base, view.offset, view.dtype, view.declared_partial = self.root, offset, dtype, self.declared_partial
         if self._local is not None and not self.compute and not step.undo and _same_shards(self.spec, step.needs):
             try:

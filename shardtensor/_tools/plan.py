@@ -23,7 +23,7 @@ from shardtensor._base.trees import map_leaves
 from shardtensor._domain.block import DomainMode
 from shardtensor._domain.scatter import scatter_sample
 from shardtensor._job.startup import _mesh_shape
-from shardtensor._layout.block import Block, entered
+from shardtensor._layout.block import Block, entered, first_guess
 from shardtensor._layout.grid import Grid
 from shardtensor._tensor.gradients import watch_parameters
 from shardtensor._tensor.tensor import ShardTensor
@@ -211,9 +211,9 @@ class _Job(NamedTuple):
         simulation, sizes = Simulation(self.assumed), []
         weights, inputs = simulation.count(copies.values()), simulation.count(_pieces(sample))
         listening = _events.listening(lambda kind, size, _: sizes.append(size) if kind == _events.COLLECTIVE else None)
-        settings = Block(grid, DomainMode)
+        block = Block(grid, DomainMode, first_guess(grid))
         try:
-            with listening, simulation, planning(simulation.supplied_length), entered(settings):
+            with listening, simulation, planning(simulation.supplied_length), entered(block):
                 self._step(model, sample)
         except Exception as error:
             for line, value in simulation.guesses.items():

@@ -89,6 +89,11 @@ def pop_mode(mode_type: type) -> TorchDispatchMode | None:
     return None
 
 
+def has_mode(mode_type: type) -> bool:
+    depth = torch._C._len_torch_dispatch_stack()
+    return any(isinstance(torch._C._get_dispatch_stack_at(place), mode_type) for place in range(depth))
+
+
 def runs_plainly(allowed_mode: type) -> bool:
     """Whether no transform, forward-mode gradient or dispatch mode of another type would want to see an op."""
     depth = torch._C._len_torch_dispatch_stack()

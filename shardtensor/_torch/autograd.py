@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_SEEN = "shardtensor_seen"
+
 
 def backward_pass() -> int:
     """A number for the running backward pass. A reentrant checkpoint starts one of its own."""
@@ -62,8 +64,17 @@ def enclosing_checkpoints() -> Iterator[tuple[object, str]]:
             continue
         if frame.f_code.co_name == "forward" and "ctx" in frame.f_locals:
             yield frame.f_locals["ctx"], "run_function"
-        elif steps := frame.f_locals.get("gen"):
+        elif (steps := frame.f_locals.get("gen")) and steps.gi_frame and "new_frame" in steps.gi_frame.f_locals:
             yield steps.gi_frame.f_locals["new_frame"], "recompute_fn"
+
+
+def is_new_checkpoint() -> bool:
+    """True the first time that it is asked within a checkpoint that is not reentrant."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if not hooks or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint" or _SEEN in vars(hooks[0]):
+        return False
+    vars(hooks[0])[_SEEN] = True
+    return True
 
 
 def may_be_stale(tensor: Tensor) -> bool:

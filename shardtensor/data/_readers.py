@@ -23,6 +23,7 @@ from shardtensor._layout.cuts import Coordinate, Cut
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.placements import Sizes, spec_from_sizes
 from shardtensor._tensor.conversion import join_pieces
+from shardtensor._tensor.local import as_sample
 from shardtensor._tensor.tensor import ShardTensor
 
 
@@ -95,8 +96,7 @@ def read_array(
     with local_work():
         spec, piece = grid.agree(read)
         _require_same(grid, [f"{piece.dtype} {spec.shape}, {spec.describe()}"])
-        grid.remember(spec.cuts)
-        return join_pieces(piece, spec)
+        return as_sample(join_pieces(piece, spec))
 
 
 class Slices(NamedTuple):

@@ -18,6 +18,7 @@ from shardtensor._layout.cuts import Cut
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.conversion import reshard
+from shardtensor._tensor.local import as_sample
 from shardtensor._tensor.tensor import ShardTensor
 
 
@@ -39,9 +40,8 @@ class Sharded:
                 if len(lengths) != side or sum(lengths) != self.whole.shape[dim] or dim in cuts:
                     raise ValueError(f"{self.cuts} does not cut {tuple(self.whole.shape)} over a {grid.shape} mesh.")
                 cuts[dim] = Cut.from_lengths({axis: side}, lengths)
-        grid.remember(cuts.values())
         spec = ShardTensorSpec.whole(grid, self.whole.shape).with_cuts(cuts)
-        return reshard(self.whole.detach().to(grid.device), spec)
+        return as_sample(reshard(self.whole.detach().to(grid.device), spec))
 
 
 def tensors_of(tree: Any) -> list[Tensor]:

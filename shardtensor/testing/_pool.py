@@ -27,7 +27,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardtensor._base.random_state import seed_all
 from shardtensor._base.trees import map_leaves
-from shardtensor._layout.grid import Grid
 from shardtensor.testing._compare import Sharded, assert_matches_serial
 
 #: Seconds that the other ranks get to finish once one has failed.
@@ -58,7 +57,6 @@ def _serve(rank: int, size: int, folder: str, pipe: Connection) -> None:
             ranks = torch.arange(math.prod(shape)).view(shape)
             meshes[shape] = DeviceMesh("cpu", ranks, mesh_dim_names=("row", "col", "depth")[: len(shape)])
             dist.new_group(ranks.flatten().tolist())
-        Grid.forget_samples()  # Layouts follow recent samples, and no test may depend on an earlier one.
         seed_all(seed, rank + 1)
         try:
             answer = pickle.dumps((True, pickle.loads(job)(meshes[shape]) if rank < math.prod(shape) else None))

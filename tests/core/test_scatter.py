@@ -56,7 +56,7 @@ def test_a_tensor_of_many_rounds_arrives_whole(ranks):
     def body(mesh):
         from unittest import mock
 
-        with mock.patch("shardtensor._domain.scatter._ROUND", 1):
+        with mock.patch("shardtensor._communication.dealing._ROUND", 1):
             x = st.scatter_tensor(on_source(PAIR, 1), 1, mesh, [Shard(1)], sizes=[3, 0, 4])
         assert_close(st.materialize(x, dst=2), on_source(PAIR, 2))
 

@@ -21,7 +21,7 @@ import shardtensor as st
 from shard_utils._kernels import selection
 from shardtensor._cli.bench.workloads import DEFAULTS, inputs_of
 from shardtensor._domain.block import DomainMode
-from shardtensor._layout.block import Block, entered
+from shardtensor._layout.block import Block, entered, first_guess
 from shardtensor._layout.grid import Grid
 from shardtensor._torch.fakes import DataDependentOutputException, DynamicOutputShapeException, fake_world
 from shardtensor.testing import Sharded
@@ -121,11 +121,10 @@ def _install_devices():
 
 
 def _findings(case, mesh, backward):
-    Grid.forget_samples()
     with Watcher() as watcher, torch.set_grad_enabled(backward):
         function, inputs = case(mesh)
         try:
-            with entered(Block(Grid.of(mesh), DomainMode)):
+            with entered(Block(Grid.of(mesh), DomainMode, first_guess(Grid.of(mesh)))):
                 outputs = tree_leaves(function(*(x.requires_grad_(backward) for x in inputs)))
                 losses = [output.sum() for output in outputs]
                 if any(loss.requires_grad for loss in losses):

@@ -10,7 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.testing import assert_close
 
 import shardtensor as st
-from shardtensor._dispatch import ops, registry
+from shardtensor._layout import plans
 from shardtensor.data import ScatterLoader
 from tests.meter import meter
 from tests.samples import scattered
@@ -58,13 +58,13 @@ def test_memory_is_flat_over_200_steps_of_varying_lengths(ranks, wrapper, shape)
             tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor) and not x.is_meta]
             return least, len(tensors), sum(x.numel() * x.itemsize for x in tensors)
 
-        registry.plans.clear()
-        with mock.patch.object(ops, "_CACHED_PLANS", 128):
+        plans.plans.clear()
+        with mock.patch.object(plans, "_MOST_PLANS", 128):
             train(lengths[:50])
             early = measure()
             train(lengths[50:])
             late = measure()
-        assert len(registry.plans) <= 128
+        assert len(plans.plans) <= 128
         assert late[0] <= 1.05 * early[0] and late[1] <= early[1] and late[2] <= early[2], (early, late)
 
     ranks.run(body, shape, timeout=500)

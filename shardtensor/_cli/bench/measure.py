@@ -20,7 +20,6 @@ from shardtensor._cli.bench.contenders import CONTENDERS, Inputs, Ready
 from shardtensor._cli.bench.meter import meter
 from shardtensor._cli.bench.workloads import WORKLOADS, inputs_of
 from shardtensor._job.startup import init_meshes
-from shardtensor._layout.grid import Grid
 from shardtensor._torch.profiling import count_cpu_memory_on_every_thread
 
 Mesh = tuple[int, ...]
@@ -166,7 +165,6 @@ def run_jobs(jobs: Sequence[Job], settings: Settings) -> list[Result]:
     mesh, device = _start(jobs[0].mesh)
     results = []
     for job in jobs:
-        Grid.forget_samples()
         try:
             with warnings.catch_warnings(action="ignore"):
                 result = _measure(job, settings, mesh, device)
