@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import shardtensor as st
-from shardtensor._cli.bench.meter import meter
 from shardtensor._cli.fold.model import demo_model
+from shardtensor._tools.meter import meter
 from shardtensor.testing import RankPool
 from tests.models.test_esmfold2 import DIMS, features, fold
 

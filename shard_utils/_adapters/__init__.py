@@ -10,7 +10,7 @@ import wrapt
 
 from shard_utils._adapters import chunking, cuequivariance, natten
 from shard_utils._adapters.patching import Adapter, patch
-from shardtensor.extension import on_set_up
+from shardtensor._base.context import on_set_up
 
 _OPENFOLD3 = "openfold3.core.utils.chunk_utils"
 _ESMFOLD = "transformers.models.esm.openfold_utils.chunk_utils"

@@ -16,7 +16,12 @@ import torch
 from torch import Tensor
 
 from shard_utils._adapters.patching import FoundSharded, is_sharded
-from shardtensor.extension import Cut, ShardTensor, ShardTensorSpec, assemble, fetch, local_kernel, reshard, spec_of
+from shardtensor._base.context import local_kernel
+from shardtensor._layout.cuts import Cut
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor.conversion import reshard
+from shardtensor._tensor.local import assemble, fetch, spec_of
+from shardtensor._tensor.tensor import ShardTensor
 
 #: Each turn costs collectives, and beyond this many its temporaries are small beside the pair tensor.
 _MOST_TURNS = 8

@@ -16,7 +16,7 @@ from typing import Any
 
 import wrapt
 
-from shardtensor.extension import ShardTensor
+from shardtensor._tensor.tensor import ShardTensor
 
 
 class FoundSharded(Exception):

@@ -17,20 +17,14 @@ from shard_utils._attention.ring import Work
 from shard_utils._attention.tiles import Tiling
 from shard_utils._kernels.attention import Attention, Bias, Mask
 from shard_utils._products.recipes import gradients_of
-from shardtensor.extension import (
-    accumulation_dtype,
-    as_one_op,
-    assemble,
-    fetch,
-    grid_of,
-    local_kernel,
-    move,
-    order_of,
-    random_key,
-    reshard,
-    spec_of,
-    traffic,
-)
+from shardtensor._base.context import local_kernel
+from shardtensor._communication.exchange import accumulation_dtype
+from shardtensor._communication.movement import move, traffic
+from shardtensor._layout.strides import order_of
+from shardtensor._rules.random import random_key
+from shardtensor._tensor.compiling import as_one_op
+from shardtensor._tensor.conversion import reshard
+from shardtensor._tensor.local import assemble, fetch, grid_of, spec_of
 
 #: The same attention in ops that can be differentiated twice, given the tensors and what drops weights.
 Definition = Callable[[Sequence[Tensor], Callable[[Tensor], Tensor] | None], Tensor]

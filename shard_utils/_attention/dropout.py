@@ -11,7 +11,11 @@ from torch import Tensor
 
 from shard_utils._kernels.attention import Attention, finite
 from shard_utils._kernels.interface import Backend, Block, Gradients, Tensors, block_limit, blocks, pick
-from shardtensor.extension import ShardTensor, ShardTensorSpec, assemble, global_indices, local_kernel, uniform_at
+from shardtensor._base.context import local_kernel
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._rules.random import uniform_at
+from shardtensor._tensor.local import assemble, global_indices
+from shardtensor._tensor.tensor import ShardTensor
 
 #: A weight's hash takes several times the memory of the weight.
 _HASH_SCRATCH = 2

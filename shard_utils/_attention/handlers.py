@@ -27,7 +27,11 @@ from shard_utils._products.recipes import (
     without_unit_dims,
 )
 from shard_utils._products.schedules import Product
-from shardtensor.extension import ShardTensor, accumulation_dtype, grid_of, replays_serial_rng, reshard, spec_of
+from shardtensor._communication.exchange import accumulation_dtype
+from shardtensor._layout.block import replays_serial_rng
+from shardtensor._tensor.conversion import reshard
+from shardtensor._tensor.local import grid_of, spec_of
+from shardtensor._tensor.tensor import ShardTensor
 
 Drop = Callable[[Tensor], Tensor] | None
 

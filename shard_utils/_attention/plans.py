@@ -13,8 +13,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shard_utils._products.schedules import OPERATIONS_PER_ELEMENT, SMALLEST_BUDGET, Cuts, assignments
+from shardtensor._communication.movement import traffic
+from shardtensor._dispatch.layouts import Operand, choose_cuts, spec_for
+from shardtensor._layout.cuts import Cut
 from shardtensor._layout.plans import cached_plan
-from shardtensor.extension import Cut, Operand, ShardTensorSpec, choose_cuts, spec_for, traffic
+from shardtensor._layout.spec import ShardTensorSpec
 
 #: The most queries or keys that a rank may be sent to hold, as a multiple of an even share.
 _LARGEST_SHARE = 1.6

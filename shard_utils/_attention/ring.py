@@ -16,16 +16,12 @@ from shard_utils._attention.plans import Plan, Step, steps_of
 from shard_utils._attention.tiles import Tile, Tiling
 from shard_utils._kernels.attention import finite
 from shard_utils._kernels.interface import Gradients
-from shardtensor.extension import (
-    Cut,
-    ShardTensorSpec,
-    accumulation_dtype,
-    empty_in_order,
-    fetch,
-    global_indices,
-    move,
-    start_move,
-)
+from shardtensor._communication.exchange import accumulation_dtype
+from shardtensor._communication.movement import move, start_move
+from shardtensor._layout.cuts import Cut
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._layout.strides import empty as empty_in_order
+from shardtensor._tensor.local import fetch, global_indices
 
 _ALL = slice(None)
 

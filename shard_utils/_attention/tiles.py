@@ -16,7 +16,8 @@ from shard_utils._kernels.custom_ops import for_shards
 from shard_utils._kernels.flash import CAUSAL_FLASH, FLASH
 from shard_utils._kernels.interface import Backend, Gradients, Tensors
 from shard_utils._kernels.selection import choose
-from shardtensor.extension import ShardTensorSpec, global_indices
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor.local import global_indices
 
 #: A mask is taken in strips about as large as the other operands, or else of this many elements.
 _SMALLEST_STRIP = 2**18

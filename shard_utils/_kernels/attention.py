@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shard_utils._kernels.interface import Backend, Block, Gradients, Tensors, block_limit, blocks, pick, sampler
-from shardtensor.extension import accumulation_dtype
+from shardtensor._communication.exchange import accumulation_dtype
 
 #: Below this many columns, a CPU's BLAS is several times faster at the transposed product.
 _THIN = 16

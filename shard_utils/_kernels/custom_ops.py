@@ -14,7 +14,9 @@ from torch import Tensor
 
 from shard_utils._kernels.interface import Backend, Form, Gradients, Tensors
 from shard_utils._kernels.selection import BACKENDS
-from shardtensor.extension import accumulation_dtype, is_tracing, local_kernel
+from shardtensor._base.context import local_kernel
+from shardtensor._communication.exchange import accumulation_dtype
+from shardtensor._torch.tracing import is_tracing
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shard_utils._kernels.attention import Attention, finite
 from shard_utils._kernels.interface import Backend, Gradients, Tensors
-from shardtensor.extension import fused_attention, fused_attention_backward
+from shardtensor._torch.attention import fused_attention, fused_attention_backward
 
 #: The rows of a bias must start at multiples of this many elements.
 _BIAS_ALIGNMENT = 16

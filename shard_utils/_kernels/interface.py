@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from shardtensor.extension import is_tracing
+from shardtensor._torch.tracing import is_tracing
 
 Tensors = Sequence[Tensor]
 Gradients = list[Tensor | None]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shard_utils._kernels.interface import Backend, Block, Gradients, Tensors, block_limit, blocks, sampler
-from shardtensor.extension import accumulation_dtype
+from shardtensor._communication.exchange import accumulation_dtype
 
 
 class OuterProjection(NamedTuple):

@@ -13,7 +13,7 @@ import torch
 from shard_utils._kernels import attention, attention_libraries, flash, outer, triton_backends
 from shard_utils._kernels.interface import Backend, Form
 from shard_utils._kernels.self_check import KernelCheck, check, in_isolation
-from shardtensor.extension import warn_user
+from shardtensor._base.errors import warn_user
 
 #: For each kernel, the best first. The last is the PyTorch path, against which the others are checked.
 BACKENDS = {

@@ -17,19 +17,14 @@ from shard_utils._neighborhoods.checks import check_tensors, windows_for
 from shard_utils._neighborhoods.geometry import Window
 from shard_utils._neighborhoods.tiled import Part, TiledAttention
 from shard_utils._products.autocast import to_autocast_dtype
+from shardtensor._base.context import local_kernel
+from shardtensor._layout.cuts import Cut
 from shardtensor._layout.plans import cached_plan
-from shardtensor.extension import (
-    Cut,
-    ShardTensor,
-    ShardTensorSpec,
-    fetch_windows,
-    grid_of,
-    join_pieces,
-    local_kernel,
-    local_piece,
-    never_compiled,
-    spec_of,
-)
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor.conversion import fetch_windows, join_pieces, local_piece
+from shardtensor._tensor.local import grid_of, spec_of
+from shardtensor._tensor.tensor import ShardTensor
+from shardtensor._torch.compiling import never_compiled
 
 
 def neighborhood_attention(

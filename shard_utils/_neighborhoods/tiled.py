@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
 from shard_utils._neighborhoods.geometry import Span, Window
-from shardtensor.extension import accumulation_dtype, cache_outside_tracing, local_kernel
+from shardtensor._base.context import local_kernel
+from shardtensor._communication.exchange import accumulation_dtype
+from shardtensor._torch.tracing import cache_outside_tracing
 
 #: The side of a tile in one, two and three dims. Larger tiles compute more masked logits; smaller ones copy more keys.
 _SIDES = {1: 32, 2: 8, 3: 4}

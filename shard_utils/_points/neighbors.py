@@ -12,21 +12,14 @@ from torch import Tensor
 
 from shard_utils._points.search import Search, layouts
 from shard_utils._points.tree import Nearest
-from shardtensor.extension import (
-    ShardTensor,
-    accumulation_dtype,
-    assemble,
-    fetch,
-    global_indices,
-    grid_of,
-    is_planning,
-    local_kernel,
-    move,
-    never_compiled,
-    spec_of,
-    supplied_length,
-    swap_counts,
-)
+from shardtensor._base.context import local_kernel
+from shardtensor._base.planning import is_planning, supplied_length
+from shardtensor._communication.exchange import accumulation_dtype
+from shardtensor._communication.movement import move
+from shardtensor._communication.routing import swap_counts
+from shardtensor._tensor.local import assemble, fetch, global_indices, grid_of, spec_of
+from shardtensor._tensor.tensor import ShardTensor
+from shardtensor._torch.compiling import never_compiled
 
 #: The number of neighbours that a search without a limit tries first.
 _FIRST_GUESS = 32

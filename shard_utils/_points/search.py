@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from shard_utils._points.tree import Nearest, Tree, box_distances
-from shardtensor.extension import ShardTensorSpec, swap, swap_counts
+from shardtensor._communication.routing import swap, swap_counts
+from shardtensor._layout.spec import ShardTensorSpec
 
 #: The level of a tree whose boxes the other ranks get to see.
 _OUTLINE = 4

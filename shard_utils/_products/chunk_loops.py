@@ -15,7 +15,8 @@ from torch import Tensor
 
 from shard_utils._products.contraction import Progress, contract
 from shard_utils._products.schedules import Product
-from shardtensor.extension import ShardTensor, slice_origin, state_of
+from shardtensor._dispatch.viewing import slice_origin, state_of
+from shardtensor._tensor.tensor import ShardTensor
 
 #: A loop that stops early leaves its product behind, so only the latest few are kept.
 _OPEN_LOOPS = 2

@@ -16,19 +16,13 @@ from torch.autograd import Function
 from shard_utils._products.evaluation import evaluate, narrowed, sliced
 from shard_utils._products.pipeline import Pipeline, pipeline
 from shard_utils._products.schedules import Product, Schedule, schedule
-from shardtensor.extension import (
-    ShardTensor,
-    ShardTensorSpec,
-    as_one_op,
-    assemble,
-    defers_sums,
-    fetch,
-    grid_of,
-    local_kernel,
-    reshard,
-    spec_of,
-    traffic,
-)
+from shardtensor._base.context import defers_sums, local_kernel
+from shardtensor._communication.movement import traffic
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor.compiling import as_one_op
+from shardtensor._tensor.conversion import reshard
+from shardtensor._tensor.local import assemble, fetch, grid_of, spec_of
+from shardtensor._tensor.tensor import ShardTensor
 
 
 @dataclass

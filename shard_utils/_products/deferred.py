@@ -19,22 +19,13 @@ from shard_utils._products.fusion import fuse
 from shard_utils._products.recipes import Fusion, Recipe, gradients_of, without_unit_dims
 from shard_utils._products.schedules import Product, schedule
 from shard_utils._products.steps import PERMUTATIONS, RESHAPES, recognise
+from shardtensor._base.context import local_kernel
+from shardtensor._base.errors import FusionWarning, warn_user
+from shardtensor._dispatch.deferral import attach, defer, promise_of, redefine, snapshot
 from shardtensor._layout.block import domain_for
-from shardtensor.extension import (
-    FusionWarning,
-    ShardTensor,
-    ShardTensorSpec,
-    attach,
-    defer,
-    fetch,
-    grid_of,
-    local_kernel,
-    promise_of,
-    redefine,
-    snapshot,
-    spec_of,
-    warn_user,
-)
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor.local import fetch, grid_of, spec_of
+from shardtensor._tensor.tensor import ShardTensor
 
 #: A product is deferred if it has this many times the elements of its larger factor.
 _GROWTH = 2

@@ -10,15 +10,12 @@ from torch import Tensor
 
 from shard_utils._products.pipeline import finish, one_ahead, start_fetch
 from shard_utils._products.schedules import Product, Schedule
-from shardtensor.extension import (
-    ShardTensorSpec,
-    accumulation_dtype,
-    as_one_op,
-    assemble,
-    defers_sums,
-    fetch,
-    move,
-)
+from shardtensor._base.context import defers_sums
+from shardtensor._communication.exchange import accumulation_dtype
+from shardtensor._communication.movement import move
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor.compiling import as_one_op
+from shardtensor._tensor.local import assemble, fetch
 
 
 def narrowed(tensor: Tensor, labels: str, label: str, start: int, stop: int) -> Tensor:

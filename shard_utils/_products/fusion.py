@@ -20,20 +20,13 @@ from shard_utils._products.fusion_plans import FusionPlan, plan_fusion
 from shard_utils._products.local_work import LocalWork, RecipeBlocks
 from shard_utils._products.patterns import match_kernel
 from shard_utils._products.recipes import Fusion, aligned, gradients_of
-from shardtensor.extension import (
-    ShardTensorSpec,
-    accumulation_dtype,
-    as_one_op,
-    assemble,
-    fetch,
-    grid_of,
-    local_kernel,
-    move,
-    reshard,
-    spec_of,
-    start_move,
-    traffic,
-)
+from shardtensor._base.context import local_kernel
+from shardtensor._communication.exchange import accumulation_dtype
+from shardtensor._communication.movement import move, start_move, traffic
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor.compiling import as_one_op
+from shardtensor._tensor.conversion import reshard
+from shardtensor._tensor.local import assemble, fetch, grid_of, spec_of
 
 
 def _shards(plan: FusionPlan, tensors: Sequence[Tensor]) -> list[Tensor]:

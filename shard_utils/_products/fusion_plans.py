@@ -9,8 +9,11 @@ import math
 from typing import NamedTuple
 
 from shard_utils._products.schedules import OPERATIONS_PER_ELEMENT, SMALLEST_BUDGET, Cuts, assignments, joined_cuts
+from shardtensor._communication.movement import traffic
+from shardtensor._dispatch.layouts import Operand, choose_cuts, spec_for
+from shardtensor._layout.cuts import Cut
 from shardtensor._layout.plans import cached_plan
-from shardtensor.extension import Cut, Operand, ShardTensorSpec, choose_cuts, spec_for, traffic
+from shardtensor._layout.spec import ShardTensorSpec
 
 #: What holding an element costs beside receiving one: of two plans that send alike, the leaner wins.
 _COST_OF_HOLDING = 0.25

@@ -20,7 +20,10 @@ from shard_utils._products.chunk_loops import contract_turn
 from shard_utils._products.contraction import contract, linear
 from shard_utils._products.deferred import defer_product, fuse_product
 from shard_utils._products.schedules import Product
-from shardtensor.extension import ShardTensor, grid_of, local_kernel, promise_of
+from shardtensor._base.context import local_kernel
+from shardtensor._dispatch.deferral import promise_of
+from shardtensor._tensor.local import grid_of
+from shardtensor._tensor.tensor import ShardTensor
 
 aten = torch.ops.aten
 Term = tuple[str, Tensor]

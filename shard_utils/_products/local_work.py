@@ -13,7 +13,7 @@ from shard_utils._kernels.attention import finite
 from shard_utils._kernels.interface import Tensors, block_limit
 from shard_utils._kernels.selection import note_call
 from shard_utils._products.recipes import Fusion, aligned, multiply
-from shardtensor.extension import accumulation_dtype
+from shardtensor._communication.exchange import accumulation_dtype
 
 Block = dict[str, slice]
 

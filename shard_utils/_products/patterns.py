@@ -16,7 +16,7 @@ from shard_utils._kernels.outer import OuterProjection
 from shard_utils._kernels.selection import choose
 from shard_utils._products.local_work import LocalWork
 from shard_utils._products.recipes import Fusion, Masked, Scaled, aligned, unchanged
-from shardtensor.extension import accumulation_dtype
+from shardtensor._communication.exchange import accumulation_dtype
 
 
 def match_kernel(

@@ -15,7 +15,10 @@ import torch
 from torch import Tensor
 
 from shard_utils._products.schedules import Product, Schedule, stages_for
-from shardtensor.extension import Cut, ShardTensorSpec, assemble, fetch, spec_of, start_move, traffic
+from shardtensor._communication.movement import start_move, traffic
+from shardtensor._layout.cuts import Cut
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor.local import assemble, fetch, spec_of
 
 T = TypeVar("T")
 Wait = Callable[[], Tensor]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shard_utils._products.contraction import contract
 from shard_utils._products.schedules import Product
-from shardtensor.extension import ShardTensor
+from shardtensor._tensor.tensor import ShardTensor
 
 
 class Step(NamedTuple):

@@ -13,9 +13,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from shardtensor._communication.movement import traffic
+from shardtensor._dispatch.layouts import Operand, choose_cuts, spec_for
 from shardtensor._layout.block import domain_for
+from shardtensor._layout.cuts import Cut
 from shardtensor._layout.plans import cached_plan
-from shardtensor.extension import Cut, Operand, ShardTensorSpec, choose_cuts, spec_for, traffic
+from shardtensor._layout.spec import ShardTensorSpec
 
 Cuts = dict[str, Cut]
 

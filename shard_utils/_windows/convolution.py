@@ -9,17 +9,13 @@ import torch
 from torch import Tensor
 
 from shard_utils._windows.sliding import Sliding, Tiling, slidings, spatial_layout, tiling
-from shardtensor.extension import (
-    ShardTensorSpec,
-    assemble,
-    assemble_sum,
-    cache_outside_tracing,
-    fetch,
-    handler,
-    order_of,
-    resized,
-    whole_operand,
-)
+from shardtensor._dispatch.fallback import whole_operand
+from shardtensor._dispatch.layouts import resized
+from shardtensor._dispatch.registry import handler
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._layout.strides import order_of
+from shardtensor._tensor.local import assemble, assemble_sum, fetch
+from shardtensor._torch.tracing import cache_outside_tracing
 
 aten = torch.ops.aten
 

@@ -15,7 +15,12 @@ from torch.autograd import Function
 from shard_utils._windows.interpolation import INTERPOLATIONS, interpolation_taps
 from shard_utils._windows.sliding import Sliding, slidings, spatial_layout
 from shard_utils._windows.taps import Taps, resample
-from shardtensor.extension import ShardTensor, ShardTensorSpec, handler, local_kernel, resized, rule, spec_of
+from shardtensor._base.context import local_kernel
+from shardtensor._dispatch.layouts import resized
+from shardtensor._dispatch.registry import handler, rule
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor.local import spec_of
+from shardtensor._tensor.tensor import ShardTensor
 
 aten = torch.ops.aten
 

@@ -9,7 +9,10 @@ from torch import Tensor
 
 from shard_utils._windows.filters import pad_along
 from shard_utils._windows.sliding import clamped
-from shardtensor.extension import Cut, ShardTensor, fetch_windows, local_kernel
+from shardtensor._base.context import local_kernel
+from shardtensor._layout.cuts import Cut
+from shardtensor._tensor.conversion import fetch_windows
+from shardtensor._tensor.tensor import ShardTensor
 
 _MODES = {"constant": None, "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 

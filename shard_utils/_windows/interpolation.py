@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from shard_utils._windows.taps import Taps
-from shardtensor.extension import accumulation_dtype, outside_tracing
+from shardtensor._communication.exchange import accumulation_dtype
+from shardtensor._torch.tracing import outside_tracing
 
 _SMOOTH = {"linear1d": 1, "bilinear2d": 2, "bicubic2d": 2, "trilinear3d": 3}
 _CANDIDATES = {

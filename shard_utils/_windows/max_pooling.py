@@ -15,18 +15,15 @@ from shard_utils._windows.blocks import in_blocks
 from shard_utils._windows.filters import adaptive_windows, register_whole_images
 from shard_utils._windows.sliding import Sliding, clamped, slidings, spatial_layout, tiling
 from shard_utils._windows.taps import Taps, resample
-from shardtensor.extension import (
-    Cut,
-    ShardTensorSpec,
-    assemble,
-    cache_outside_tracing,
-    fetch,
-    handler,
-    move,
-    order_of,
-    reshard,
-    resized,
-)
+from shardtensor._communication.movement import move
+from shardtensor._dispatch.layouts import resized
+from shardtensor._dispatch.registry import handler
+from shardtensor._layout.cuts import Cut
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._layout.strides import order_of
+from shardtensor._tensor.conversion import reshard
+from shardtensor._tensor.local import assemble, fetch
+from shardtensor._torch.tracing import cache_outside_tracing
 
 aten = torch.ops.aten
 

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from shard_utils._windows.sliding import Sliding, slidings, spatial_layout, tiling
-from shardtensor.extension import ShardTensorSpec, assemble, fetch, handler, resized, rule
+from shardtensor._dispatch.layouts import resized
+from shardtensor._dispatch.registry import handler, rule
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor.local import assemble, fetch
 
 aten = torch.ops.aten
 

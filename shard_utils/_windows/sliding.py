@@ -9,19 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardtensor._communication.movement import move, move_back, start_move
+from shardtensor._layout.cuts import Cut
 from shardtensor._layout.plans import cached_plan
-from shardtensor.extension import (
-    Cut,
-    ShardTensorSpec,
-    empty_in_order,
-    fetch,
-    grid_of,
-    move,
-    move_back,
-    order_of,
-    spec_of,
-    start_move,
-)
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._layout.strides import empty as empty_in_order
+from shardtensor._layout.strides import order_of
+from shardtensor._tensor.local import fetch, grid_of, spec_of
 
 
 class Sliding(NamedTuple):

@@ -13,20 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shard_utils._windows.blocks import in_blocks
-from shardtensor.extension import (
-    Cut,
-    ShardTensorSpec,
-    accumulation_dtype,
-    assemble,
-    cache_outside_tracing,
-    empty_in_order,
-    fetch,
-    move,
-    move_back,
-    order_of,
-    resized,
-    traffic,
-)
+from shardtensor._communication.exchange import accumulation_dtype
+from shardtensor._communication.movement import move, move_back, traffic
+from shardtensor._dispatch.layouts import resized
+from shardtensor._layout.cuts import Cut
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._layout.strides import empty as empty_in_order
+from shardtensor._layout.strides import order_of
+from shardtensor._tensor.local import assemble, fetch
+from shardtensor._torch.tracing import cache_outside_tracing
 
 #: Unneeded places between two needed ones travel too, if there are fewer than this.
 _GAP = 32

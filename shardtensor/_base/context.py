@@ -26,6 +26,11 @@ class _ThreadState(threading.local):
 thread = _ThreadState()
 
 
+def on_set_up(hook: Callable[[], None]) -> None:
+    """Call ``hook`` whenever a module is prepared or a ``domain_parallel`` block begins."""
+    set_up_hooks.append(hook)
+
+
 def set_up() -> None:
     for hook in set_up_hooks:
         hook()

@@ -1,4 +1,4 @@
-"""Nested samples: dicts, lists, tuples, deques, namespaces, dataclasses and TensorDicts."""
+"""Walking trees of dicts, lists, tuples, deques, namespaces, dataclasses and TensorDicts."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
+
+from torch import Tensor
 
 #: The keys and positions that lead to a leaf.
 Path = tuple[Any, ...]
@@ -30,53 +32,92 @@ def _is_tensordict(node: Any) -> bool:
     return isinstance(node, Mapping) and hasattr(node, "batch_size") and hasattr(node, "to_tensordict")
 
 
+def _children(node: Any) -> dict[Any, Any] | None:
+    """A container's entries by key, field or position; or None for a leaf."""
+    if isinstance(node, _OpenTensorDict):
+        return node.entries
+    if isinstance(node, Mapping):
+        return {key: node[key] for key in list(node.keys())}
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+    if isinstance(node, SimpleNamespace):
+        return vars(node)
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return dict(zip(node._fields, node, strict=True))
+    return dict(enumerate(node)) if isinstance(node, list | tuple | deque) else None
+
+
+def _rebuilt(node: Any, children: dict[Any, Any], keep_open: bool) -> Any:
+    """A container of the same type with other entries."""
+    if _is_tensordict(node):
+        node = _OpenTensorDict(node.empty().clear_device_(), children)
+    if isinstance(node, _OpenTensorDict):
+        return _OpenTensorDict(node.empty, children) if keep_open else node.empty.empty().update(children)
+    if isinstance(node, Mapping):
+        if not hasattr(node, "__setitem__"):
+            return children
+        result: Any = copy.copy(node)
+        for key, child in children.items():
+            result[key] = child
+        return result
+    if dataclasses.is_dataclass(node) or isinstance(node, SimpleNamespace):
+        result = copy.copy(node)
+        for name, child in children.items():
+            object.__setattr__(result, name, child)
+        return result
+    if isinstance(node, deque):
+        return deque(children.values(), node.maxlen)
+    return type(node)(*children.values()) if hasattr(node, "_fields") else type(node)(list(children.values()))
+
+
 def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = (), *, keep_open: bool = False) -> Any:
     """A tree of the same types with each leaf replaced. With ``keep_open``, its leaves may be anything."""
-
-    def child(key: Any, value: Any) -> Any:
-        return map_leaves(function, value, (*path, key), keep_open=keep_open)
-
-    if _is_tensordict(node):
-        node = _OpenTensorDict(node.empty().clear_device_(), {key: node[key] for key in list(node.keys())})
-    if isinstance(node, _OpenTensorDict):
-        entries = {key: child(key, value) for key, value in node.entries.items()}
-        return dataclasses.replace(node, entries=entries) if keep_open else node.empty.empty().update(entries)
-    if isinstance(node, Mapping):
-        entries = {key: child(key, value) for key, value in node.items()}
-        if not hasattr(node, "__setitem__"):
-            return entries
-        result: Any = copy.copy(node)
-        for key, value in entries.items():
-            result[key] = value
-        return result
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        result = copy.copy(node)
-        for field in dataclasses.fields(node):
-            object.__setattr__(result, field.name, child(field.name, getattr(node, field.name)))
-        return result
-    if isinstance(node, SimpleNamespace):
-        return type(node)(**map_leaves(function, vars(node), path, keep_open=keep_open))
-    if isinstance(node, deque):
-        return deque([child(position, value) for position, value in enumerate(node)], node.maxlen)
-    if isinstance(node, tuple) and hasattr(node, "_fields"):
-        return type(node)(*map(child, node._fields, node))
-    if isinstance(node, list | tuple):
-        return type(node)([child(position, value) for position, value in enumerate(node)])
-    return function(path, node)
+    children = _children(node)
+    if children is None:
+        return function(path, node)
+    mapped = {key: map_leaves(function, child, (*path, key), keep_open=keep_open) for key, child in children.items()}
+    return _rebuilt(node, mapped, keep_open)
 
 
-def leaves(node: Any) -> Iterator[Any]:
-    """The leaves that ``map_leaves`` visits, without building a tree."""
-    if isinstance(node, _OpenTensorDict):
-        node = node.entries
-    elif isinstance(node, SimpleNamespace):
-        node = vars(node)
-    if isinstance(node, Mapping):
-        node = [node[key] for key in list(node.keys())]
-    elif dataclasses.is_dataclass(node) and not isinstance(node, type):
-        node = [getattr(node, field.name, None) for field in dataclasses.fields(node)]
-    if isinstance(node, list | tuple | deque):
-        for child in node:
-            yield from leaves(child)
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """The leaves, by dotted path."""
+    return {dotted(path): leaf for path, leaf in _walk(tree, ())}
+
+
+def named_tensors(tree: Any) -> dict[str, Tensor]:
+    return {name: leaf for name, leaf in named_leaves(tree).items() if isinstance(leaf, Tensor)}
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    return (leaf for _, leaf in _walk(tree, ()))
+
+
+def _walk(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    children = _children(node)
+    if children is None:
+        yield path, node
     else:
-        yield node
+        for key, child in children.items():
+            yield from _walk(child, (*path, key))
+
+
+# An op's arguments nest only in lists and tuples. These two run for every op, so they look for nothing else.
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        mapped = [map_tensors(function, item) for item in value]
+        return mapped if isinstance(value, list) else tuple(mapped)
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    for item in value if isinstance(value, (list, tuple)) else (value,):
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            found += tensors_in(item)
+    return found

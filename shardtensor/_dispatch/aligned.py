@@ -12,9 +12,10 @@ from torch import Tensor
 from shardtensor import _torch
 from shardtensor._base import context as _context
 from shardtensor._base.errors import ShardingError
+from shardtensor._base.trees import tensors_in
 from shardtensor._communication.movement import move
 from shardtensor._dispatch import equations
-from shardtensor._dispatch.call import Call, tensors_in
+from shardtensor._dispatch.call import Call
 from shardtensor._dispatch.fallback import report_gather
 from shardtensor._dispatch.layouts import Cuts, Operand, choose_cuts, free_axes, spec_for
 from shardtensor._dispatch.registry import Rule

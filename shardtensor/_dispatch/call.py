@@ -3,38 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardtensor import _torch
+from shardtensor._base.trees import map_tensors, tensors_in
 from shardtensor._layout.domain import current
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.local import grid_of, spec_of
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import OpOverload
-
-
-def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, list | tuple):
-        mapped = [map_tensors(function, item) for item in value]
-        return mapped if isinstance(value, list) else tuple(mapped)
-    return value
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    for item in value if isinstance(value, (list, tuple)) else (value,):
-        if isinstance(item, Tensor):
-            found.append(item)
-        elif isinstance(item, (list, tuple)):
-            found += tensors_in(item)
-    return found
 
 
 def is_strided(tensor: Tensor) -> bool:

@@ -13,8 +13,9 @@ from torch import Tensor
 from shardtensor import _torch
 from shardtensor._base import events as _events
 from shardtensor._base.errors import GatherWarning, ShardingError, format_bytes, user_line, warn_user
+from shardtensor._base.trees import map_tensors
 from shardtensor._communication.movement import from_first_rank, traffic
-from shardtensor._dispatch.call import Call, map_tensors
+from shardtensor._dispatch.call import Call
 from shardtensor._dispatch.layouts import layout_by_length, resized
 from shardtensor._layout import strides
 from shardtensor._layout.block import current_block
@@ -168,3 +169,12 @@ def check_overlap(call: Call) -> None:
                     f"{call.op.overloadpacket} writes to a tensor that shares part of its memory with an input. "
                     "Call .clone() on the input first."
                 )
+
+
+def whole_operand(op: OpOverload, tensor: Tensor) -> Tensor:
+    """An operand that every rank needs all of, such as a weight; only to be read. Gathering a large one warns."""
+    if not isinstance(tensor, ShardTensor):
+        return tensor
+    spec = ShardTensorSpec.whole(tensor.spec.grid, tensor.shape)
+    report_gather(Call(op, (tensor,), {}), tensor, spec, is_routine=True)
+    return fetch(tensor, spec)

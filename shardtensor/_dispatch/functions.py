@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor
 from shardtensor import _torch
 from shardtensor._base import context as _context
 from shardtensor._base.errors import ShardingError
-from shardtensor._dispatch.call import is_strided, map_tensors, tensors_in
+from shardtensor._base.trees import map_tensors, tensors_in
+from shardtensor._dispatch.call import is_strided
 from shardtensor._dispatch.deferral import promise_of
 from shardtensor._dispatch.registry import BACKWARD_ENTRIES, function_handlers, takes_dtensors
 from shardtensor._dispatch.scalars import across_meshes

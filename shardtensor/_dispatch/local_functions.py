@@ -11,8 +11,8 @@ from torch import Tensor
 
 from shardtensor import _torch
 from shardtensor._base import context as _context
+from shardtensor._base.trees import tensors_in
 from shardtensor._dispatch import functions, ops, registry, shortcuts
-from shardtensor._dispatch.call import tensors_in
 from shardtensor._layout.block import active
 from shardtensor._layout.plans import plans
 from shardtensor._tensor.local import is_born

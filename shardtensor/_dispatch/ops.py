@@ -13,9 +13,10 @@ from torch import Tensor
 
 from shardtensor import _torch
 from shardtensor._base.context import local_work
+from shardtensor._base.trees import map_tensors, tensors_in
 from shardtensor._dispatch import registry, shortcuts, variants, viewing
 from shardtensor._dispatch.aligned import AlignedPlan
-from shardtensor._dispatch.call import Call, is_strided, map_tensors, tensors_in, to_meta
+from shardtensor._dispatch.call import Call, is_strided, to_meta
 from shardtensor._dispatch.fallback import check_overlap, run_gathered
 from shardtensor._layout import strides
 from shardtensor._layout.grid import LARGE

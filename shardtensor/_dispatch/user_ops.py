@@ -10,8 +10,8 @@ from torch import Tensor
 
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
+from shardtensor._base.trees import map_tensors, tensors_in
 from shardtensor._dispatch import equations, registry
-from shardtensor._dispatch.call import map_tensors, tensors_in
 from shardtensor._dispatch.layouts import Operand, choose_cuts, spec_for
 from shardtensor._tensor.conversion import join_pieces, local_piece
 from shardtensor._tensor.local import grid_of, spec_of

@@ -10,8 +10,9 @@ import torch
 
 from shardtensor import _torch
 from shardtensor._base.errors import ShardingError, user_line
+from shardtensor._base.trees import tensors_in
 from shardtensor._dispatch import registry
-from shardtensor._dispatch.call import Call, tensors_in, to_meta
+from shardtensor._dispatch.call import Call, to_meta
 from shardtensor._tensor.local import describe, rebind
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import OpOverload

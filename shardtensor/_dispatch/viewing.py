@@ -11,8 +11,9 @@ from torch import Tensor
 
 from shardtensor import _torch
 from shardtensor._base.errors import ShardingError
+from shardtensor._base.trees import tensors_in
 from shardtensor._dispatch import registry
-from shardtensor._dispatch.call import Call, tensors_in
+from shardtensor._dispatch.call import Call
 from shardtensor._dispatch.fallback import report_gather
 from shardtensor._layout import strides
 from shardtensor._layout.block import domain_for

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from shardtensor import _torch
-from shardtensor._dispatch.call import tensors_in
+from shardtensor._base.trees import tensors_in
 from shardtensor._dispatch.registry import BACKWARD_ENTRIES, function_handlers, takes_dtensors
 from shardtensor._domain.block import block_behind
 from shardtensor._layout.block import active, entered

@@ -12,8 +12,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from shardtensor import _torch
 from shardtensor._base.context import defers_sums, local_work
+from shardtensor._base.trees import tensors_in
 from shardtensor._dispatch import ops, registry
-from shardtensor._dispatch.call import tensors_in
 from shardtensor._dispatch.layouts import birth_layout
 from shardtensor._layout.block import Block
 from shardtensor._layout.grid import LARGE

@@ -17,9 +17,9 @@ from shardtensor import _torch
 from shardtensor._base import context as _context
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
+from shardtensor._base.trees import tensors_in
 from shardtensor._communication.movement import from_first_rank
 from shardtensor._dispatch import ops
-from shardtensor._dispatch.call import tensors_in
 from shardtensor._domain import births
 from shardtensor._layout.block import Block, current_block, entered, first_guess
 from shardtensor._layout.grid import Grid

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
-from shardtensor._base.trees import Path, dotted, leaves, map_leaves
+from shardtensor._base.trees import Path, dotted, leaves, map_leaves, named_leaves
 from shardtensor._layout.block import announce
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.domain import Domain
@@ -64,8 +64,7 @@ class Policy:
         """The pickled outline, and the arrays that its leaves number."""
         if sample is None:
             raise ShardingError("The sample is None on the source rank. Only the other ranks may pass None.")
-        entries: dict[str, Any] = {}
-        map_leaves(lambda path, leaf: entries.__setitem__(dotted(path), leaf), sample, keep_open=True)
+        entries = named_leaves(sample)
         asked = self._asked(list(entries))
         layouts = {name: self._layout(entries[name], name, how, is_array) for name, how in asked.items()}
         named_lengths = {entries[name].shape[dim] for name, layout in layouts.items() for dim in layout}

@@ -6,29 +6,27 @@ lost its peer, and cannot interrupt a rank that waits in a collective when the p
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 import io
 import multiprocessing
 import os
 import pickle
-import shutil
-import signal
 import sys
-import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from shardtensor._base.errors import RankError
-from shardtensor._job.startup import _accelerator, _claim_device, _Job, _loopback, _start_group
+from shardtensor._job.local_ranks import LocalRanks
+from shardtensor._job.startup import _accelerator, _claim_device, _Job, _start_group
 from shardtensor._job.watch import watchdog
 
 __all__ = ["launch"]
@@ -58,44 +56,15 @@ def launch(function: Callable[[], T], ranks: int) -> list[T]:
     context: Any = multiprocessing.get_context("fork" if forked else "spawn")
     work = function if forked else _pack_function(function)
     threads = max(1, torch.get_num_threads() // ranks)
-    processes: list[BaseProcess] = []
-    pipes: list[Connection] = []
-    failures: list[Exception] = []
-
-    def start(folder: str) -> None:
-        try:
-            for rank in range(ranks):
-                ours, theirs = context.Pipe()
-                process = context.Process(target=_serve, args=(work, _Job(rank, ranks, rank), threads, folder, theirs))
-                process.start()
-                theirs.close()
-                processes.append(process)
-                pipes.append(ours)
-        except Exception as error:
-            failures.append(error)
-
-    with tempfile.TemporaryDirectory(prefix="shardtensor-", ignore_cleanup_errors=True) as folder:
-        # A child forked from a thread that has used OpenMP waits for ever on that thread's lost workers.
-        starter = threading.Thread(target=start, args=(folder,))
-        starter.start()
-        try:
-            starter.join()
-            if failures:
-                raise failures[0]
-            results = _collect(processes, pipes)
-            for pipe in pipes:
-                with suppress(OSError):  # it has stopped lingering
-                    pipe.send_bytes(b"leave")
-            for process in processes:
-                process.join(_LINGER_SECONDS)
-            return results
-        finally:
-            starter.join()
-            for process in processes:
-                process.kill()
-            for process, pipe in zip(processes, pipes, strict=True):
-                process.join()
-                pipe.close()
+    with closing(LocalRanks()) as local:
+        local.start(context, functools.partial(_serve, work, ranks), ranks, threads)
+        results = _collect(local)
+        for pipe in local.pipes:
+            with suppress(OSError):  # It has stopped lingering.
+                pipe.send_bytes(b"leave")
+        for process in local.processes:
+            process.join(_LINGER_SECONDS)
+        return results
 
 
 def _check_ranks(ranks: int) -> None:
@@ -138,21 +107,14 @@ def _pack_function(function: Callable[[], object]) -> bytes:
         raise TypeError(f"Cannot send {function!r} to new ranks: {error}. {advice * by_name_only}".strip()) from error
 
 
-def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> list[Any]:
+def _collect(local: LocalRanks) -> list[Any]:
     results: dict[int, Any] = {}
-    while waiting := [rank for rank in range(len(pipes)) if rank not in results]:
-        # With a timeout, since the workers of a dead rank can hold its pipe open.
-        wait([pipes[rank] for rank in waiting], timeout=1.0)
-        for rank in waiting:
-            alive = processes[rank].is_alive()
-            if not pipes[rank].poll():
-                if alive:
-                    continue
-                raise _death(rank, processes[rank])
-            try:
-                data, trace = pipes[rank].recv()
-            except (EOFError, OSError):
-                raise _death(rank, processes[rank]) from None
+    processes = local.processes
+    while waiting := [rank for rank in range(len(processes)) if rank not in results]:
+        for rank, answer in local.answers(waiting).items():
+            if isinstance(answer, ChildProcessError):
+                raise answer
+            data, trace = answer
             if trace is None:
                 results[rank] = _unpack(data)
                 continue
@@ -162,18 +124,9 @@ def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> l
                 if processes[peer].sentinel in ended:
                     processes[peer].join()
                     if processes[peer].exitcode:
-                        raise _death(peer, processes[peer])
+                        raise local.death(peer)
             raise _rebuild_error(rank, data, trace)
-    return [results[rank] for rank in range(len(pipes))]
-
-
-def _death(rank: int, process: BaseProcess) -> ChildProcessError:
-    process.join(_LINGER_SECONDS)
-    code = process.exitcode or 0
-    if code >= 0:
-        return ChildProcessError(f"Rank {rank} exited with code {code} before it returned")
-    hint = ", as happens when the machine runs out of memory" if -code == signal.SIGKILL else ""
-    return ChildProcessError(f"Rank {rank} was ended by signal {-code} ({signal.strsignal(-code)}){hint}")
+    return [results[rank] for rank in range(len(processes))]
 
 
 def _rebuild_error(rank: int, data: bytes, trace: str) -> Exception:
@@ -187,18 +140,10 @@ def _rebuild_error(rank: int, data: bytes, trace: str) -> Exception:
     return error
 
 
-def _serve(work: Callable[[], object] | bytes, job: _Job, threads: int, folder: str, pipe: Connection) -> None:
+def _serve(work: Callable[[], object] | bytes, size: int, rank: int, folder: str, pipe: Connection) -> None:
     """The life of one rank."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every rank, but is the parent's to handle
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_follow_parent, args=(folder,), daemon=True).start()
-    os.environ.update(
-        RANK=str(job.rank),
-        LOCAL_RANK=str(job.rank),
-        WORLD_SIZE=str(job.size),
-        LOCAL_WORLD_SIZE=str(job.size),
-        GLOO_SOCKET_IFNAME=_loopback(),
-    )
+    job = _Job(rank, size, rank)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     answered = threading.Lock()
 
     def answer(data: bytes, trace: str | None) -> None:
@@ -213,7 +158,6 @@ def _serve(work: Callable[[], object] | bytes, job: _Job, threads: int, folder: 
     watchdog.announce = lambda verdict: answer(_pack(RankError(verdict)), "")
     data, trace = b"", None
     try:
-        torch.set_num_threads(threads)
         _start_group(dist.FileStore(os.path.join(folder, "store"), job.size), job, _claim_device(job))
         function = _unpack(work) if isinstance(work, bytes) else work
         data = _pack(function())
@@ -225,21 +169,3 @@ def _serve(work: Callable[[], object] | bytes, job: _Job, threads: int, folder: 
     answer(data, trace)
     if trace is None and dist.is_initialized():
         dist.destroy_process_group()
-    if not _parent().is_alive():
-        _follow_parent(folder)
-
-
-def _parent() -> BaseProcess:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    return parent
-
-
-def _follow_parent(folder: str) -> None:
-    """End this rank when the parent ends without a chance to do it, even in the middle of a collective."""
-    pid = os.getppid()
-    # The pipe behind is_alive() stays open while any later fork of the parent lives; the parent's id does not.
-    while _parent().is_alive() and os.getppid() == pid:
-        _parent().join(0.5)
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(1)

@@ -86,6 +86,16 @@ def current_block() -> Block | None:
     return active[-1] if active else None
 
 
+def in_domain_parallel() -> bool:
+    """Whether a block is open, in which plain operands may give sharded results."""
+    return bool(active)
+
+
+def replays_serial_rng() -> bool:
+    """Whether random numbers must be those of an unsharded run."""
+    return bool(active) and active[-1].serial_rng
+
+
 @contextmanager
 def entered(block: Block) -> Iterator[None]:
     active.append(block)

@@ -67,7 +67,9 @@ def layout_like(x: ShardTensor, shape: Sequence[int], itemsize: int) -> ShardTen
             return model.summed.with_cuts({dim: grid.cut(cut.axes, shape[dim])})
     # A dim that the model holds whole is no domain dim, even if it has the length of one.
     whole = {length for length, cut in model.dims if not cut and not any(n == length and c for n, c in model.dims)}
-    spec = tiled(spec, [dim for dim in domain.dims(shape) if shape[dim] not in whole or shape.count(shape[dim]) > 1])
+    dims = [dim for dim in domain.dims(shape) if shape[dim] not in whole or shape.count(shape[dim]) > 1]
+    keeps_channels = len(model.shape) > 2 and model.dims[-1:] == [(n, None) for n in shape[-1:]]
+    spec = tiled(spec, [dim for dim in dims if not (keeps_channels and dim == len(shape) - 1)])
     if not spec.cut_axes and math.prod(shape) * itemsize >= LARGE:
         return tiled(spec, [list(shape).index(max(shape))])
     return spec

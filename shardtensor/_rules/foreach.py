@@ -17,9 +17,10 @@ from torch.distributed.tensor import DTensor
 
 from shardtensor import _torch
 from shardtensor._base.context import local_work
+from shardtensor._base.trees import map_tensors, tensors_in
 from shardtensor._communication.movement import start_sum
 from shardtensor._dispatch import registry
-from shardtensor._dispatch.call import Call, map_tensors, tensors_in
+from shardtensor._dispatch.call import Call
 from shardtensor._layout.grid import Grid
 from shardtensor._tensor.local import fetch, whole
 from shardtensor._tensor.tensor import ShardTensor

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 
 from shardtensor._base.context import local_work
+from shardtensor._base.trees import tensors_in
 from shardtensor._communication.dealing import deal
 from shardtensor._communication.movement import from_first_rank
-from shardtensor._dispatch.call import Call, tensors_in
+from shardtensor._dispatch.call import Call
 from shardtensor._dispatch.fallback import run_gathered
 from shardtensor._dispatch.registry import handler, overloads
 from shardtensor._layout.block import active, current_block

@@ -19,7 +19,7 @@ from shardtensor._base import context as _context
 from shardtensor._base import events as _events
 from shardtensor._base.errors import format_bytes
 from shardtensor._base.planning import planning
-from shardtensor._base.trees import map_leaves
+from shardtensor._base.trees import map_leaves, named_tensors
 from shardtensor._domain.block import DomainMode
 from shardtensor._domain.scatter import scatter_sample
 from shardtensor._job.startup import _mesh_shape
@@ -29,7 +29,7 @@ from shardtensor._tensor.gradients import watch_parameters
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._tools.simulation import Simulation
 from shardtensor._tools.tables import table
-from shardtensor._tools.workload import Step, call_model, differentiable_outputs, named_tensors
+from shardtensor._tools.workload import Step, call_model, differentiable_outputs
 from shardtensor._torch import fakes
 
 _LISTED = 10

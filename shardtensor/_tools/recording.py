@@ -19,7 +19,8 @@ from torch.utils.hooks import unserializable_hook
 from shardtensor import _torch
 from shardtensor._base import context as _context
 from shardtensor._base.sites import is_ours, is_users, user_frame
-from shardtensor._dispatch.call import is_strided, tensors_in
+from shardtensor._base.trees import tensors_in
+from shardtensor._dispatch.call import is_strided
 from shardtensor._tensor.local import whole
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import groups

@@ -14,7 +14,8 @@ from torch import Tensor
 from shardtensor import _torch
 from shardtensor._base import context as _context
 from shardtensor._base.sites import Site, current_site
-from shardtensor._dispatch.call import is_strided, tensors_in
+from shardtensor._base.trees import tensors_in
+from shardtensor._dispatch.call import is_strided
 from shardtensor._tools.origins import Origins
 from shardtensor._tools.tables import outline
 from shardtensor._torch import fakes

@@ -12,8 +12,9 @@ from shardtensor import _torch
 from shardtensor._base import context as _context
 from shardtensor._base import events as _events
 from shardtensor._base.errors import format_bytes
+from shardtensor._base.trees import tensors_in
 from shardtensor._dispatch import ops
-from shardtensor._dispatch.call import is_strided, tensors_in
+from shardtensor._dispatch.call import is_strided
 from shardtensor._layout.grid import LARGE
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._tools.origins import Origins

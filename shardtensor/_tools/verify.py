@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardtensor._base.trees import map_leaves
+from shardtensor._base.trees import map_leaves, named_tensors
 from shardtensor._domain.block import domain_parallel
 from shardtensor._domain.scatter import materialize, scatter_sample
 from shardtensor._job.launcher import launch
@@ -22,7 +22,7 @@ from shardtensor._job.startup import _mesh_shape, init_meshes
 from shardtensor._layout.grid import Grid
 from shardtensor._tools.differences import explain, magnitude, relative_error
 from shardtensor._tools.recording import Name, Place, Recording, Source, copy_of
-from shardtensor._tools.workload import Step, call_model, differentiable_outputs, named_tensors
+from shardtensor._tools.workload import Step, call_model, differentiable_outputs
 from shardtensor._training.modules import prepare, sync_module_over_mesh
 
 #: By bytes per number. Double precision gets no less, as models often compute parts in float32.

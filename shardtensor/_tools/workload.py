@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardtensor._base.trees import Path, map_leaves
+from shardtensor._base.trees import named_tensors
 
 Step = Callable[[Any, Any], Any]
 
@@ -17,18 +17,6 @@ def call_model(model: nn.Module, sample: Any) -> Any:
     if isinstance(sample, Mapping):
         return model(**sample)
     return model(*sample) if isinstance(sample, list | tuple) else model(sample)
-
-
-def named_tensors(tree: Any) -> dict[str, Tensor]:
-    """By dotted path."""
-    found: dict[str, Tensor] = {}
-
-    def note(path: Path, leaf: Any) -> None:
-        if isinstance(leaf, Tensor):
-            found[".".join(map(str, path))] = leaf
-
-    map_leaves(note, tree, keep_open=True)
-    return found
 
 
 def differentiable_outputs(result: Any) -> list[Tensor]:

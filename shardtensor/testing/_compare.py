@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardtensor._base.trees import map_leaves
+from shardtensor._base.trees import map_leaves, named_tensors
 from shardtensor._domain.block import domain_parallel
 from shardtensor._domain.scatter import materialize
 from shardtensor._layout.cuts import Cut
@@ -44,10 +44,8 @@ class Sharded:
         return as_sample(reshard(self.whole.detach().to(grid.device), spec))
 
 
-def tensors_of(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_leaves(lambda _, leaf: found.append(leaf) if isinstance(leaf, Tensor) else None, tree, keep_open=True)
-    return found
+def _tensors(tree: Any) -> list[Tensor]:
+    return list(named_tensors(tree).values())
 
 
 def _evaluate(function: Callable[..., Any], args: Any, place: Callable[[Any], Any], backward: bool) -> Any:
@@ -55,11 +53,11 @@ def _evaluate(function: Callable[..., Any], args: Any, place: Callable[[Any], An
         copy.deepcopy(function) if isinstance(function, nn.Module) else function,
         map_leaves(lambda _, a: place(a), args),
     )
-    leaves = [t.requires_grad_() for t in tensors_of(args) if backward and (t.is_floating_point() or t.is_complex())]
+    leaves = [t.requires_grad_() for t in _tensors(args) if backward and (t.is_floating_point() or t.is_complex())]
     leaves += function.parameters() if isinstance(function, nn.Module) else ()
     torch.manual_seed(0)
     result = function(*args)
-    outputs = [output for output in tensors_of(result) if output.requires_grad]
+    outputs = [output for output in _tensors(result) if output.requires_grad]
     if backward and outputs:
         # Each element gets its own weight, so that a gradient in the wrong place shows.
         weights = (torch.arange(out.numel(), device=out.device).double().cos().view(out.shape) for out in outputs)
@@ -109,5 +107,5 @@ def assert_matches_serial(
         atol=atol,
         equal_nan=True,
     )
-    if stays_sharded and not (isinstance(first := tensors_of(actual)[0], ShardTensor) and first.spec.cut_axes):
+    if stays_sharded and not (isinstance(first := _tensors(actual)[0], ShardTensor) and first.spec.cut_axes):
         raise AssertionError("The result is whole on every rank.")

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import faulthandler
+import functools
 import importlib
 import io
 import math
 import multiprocessing
-import os
 import pickle
 import signal
 import sys
-import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -26,29 +24,20 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardtensor._base.random_state import seed_all
-from shardtensor._base.trees import map_leaves
+from shardtensor._base.trees import leaves
+from shardtensor._job.local_ranks import LocalRanks
 from shardtensor.testing._compare import Sharded, assert_matches_serial
 
 #: Seconds that the other ranks get to finish once one has failed.
 _GRACE = 3.0
 
 
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
-
-
 def _stack_file(folder: str, rank: int) -> Path:
     return Path(folder, f"stack-{rank}")
 
 
-def _serve(rank: int, size: int, folder: str, pipe: Connection) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+def _serve(size: int, rank: int, folder: str, pipe: Connection) -> None:
     faulthandler.register(signal.SIGTERM, _stack_file(folder, rank).open("w"), chain=True)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
     meshes: dict[tuple[int, ...], DeviceMesh] = {}
     while True:
@@ -62,7 +51,7 @@ def _serve(rank: int, size: int, folder: str, pipe: Connection) -> None:
             answer = pickle.dumps((True, pickle.loads(job)(meshes[shape]) if rank < math.prod(shape) else None))
         except BaseException:
             answer = pickle.dumps((False, traceback.format_exc()))
-        pipe.send_bytes(answer)
+        pipe.send(answer)
 
 
 def _pickled(job: Callable[..., Any]) -> bytes:
@@ -82,6 +71,32 @@ def _pickled(job: Callable[..., Any]) -> bytes:
     return buffer.getvalue()
 
 
+def _collect(ranks: LocalRanks, timeout: float) -> list[Any]:
+    deadline = time.monotonic() + timeout
+    pending, results, failures = set(range(len(ranks.pipes))), {}, []
+    while pending and time.monotonic() < deadline:
+        for rank, answer in ranks.answers(sorted(pending)).items():
+            pending.remove(rank)
+            succeeded, results[rank] = (False, answer) if isinstance(answer, Exception) else pickle.loads(answer)
+            if not succeeded:
+                failures.append(f"Rank {rank} failed:\n{results[rank]}")
+                deadline = min(deadline, time.monotonic() + _GRACE)
+    if not (failures or pending):
+        return [results[rank] for rank in sorted(results)]
+    silent = [f"Ranks {sorted(pending)} gave no answer."] * bool(pending)
+    raise AssertionError("\n".join(failures[:1] + silent + ([] if failures else _stacks(ranks, sorted(pending)))))
+
+
+def _stacks(ranks: LocalRanks, stuck: list[int]) -> list[str]:
+    """End these ranks, and tell where each was."""
+    for rank in stuck:
+        ranks.processes[rank].terminate()
+    for rank in stuck:
+        ranks.processes[rank].join(_GRACE)
+    files = {rank: _stack_file(ranks.folder, rank) for rank in stuck}
+    return [f"Rank {rank} was at:\n{file.read_text()}" for rank, file in files.items() if file.exists()]
+
+
 class RankPool:
     """``size`` CPU processes, joined over loopback, that run functions on meshes of up to that many ranks.
 
@@ -91,9 +106,7 @@ class RankPool:
 
     def __init__(self, size: int, timeout: float = 60.0) -> None:
         self.size, self.timeout = size, timeout
-        self._pipes: list[Connection] = []
-        self._processes: list[Any] = []
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._ranks: LocalRanks | None = None
 
     def __enter__(self) -> RankPool:
         return self
@@ -101,27 +114,16 @@ class RankPool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self) -> None:
+    def _start(self, ranks: LocalRanks) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__, "torch._dynamo"])
-        self._folder = tempfile.TemporaryDirectory()
-        for rank in range(self.size):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, self.size, self._folder.name, theirs), daemon=True)
-            process.start()
-            theirs.close()
-            self._pipes.append(ours)
-            self._processes.append(process)
+        ranks.start(context, functools.partial(_serve, self.size), self.size, threads=1, daemon=True)
 
     def close(self) -> None:
         """End the processes."""
-        for process, pipe in zip(self._processes, self._pipes, strict=True):
-            process.kill()
-            process.join()
-            pipe.close()
-        self._pipes, self._processes = [], []
-        if self._folder:
-            self._folder.cleanup()
+        if self._ranks:
+            self._ranks.close()
+        self._ranks = None
 
     def run(
         self, function: Callable[[DeviceMesh], Any], shape: tuple[int, ...], timeout: float | None = None
@@ -133,50 +135,21 @@ class RankPool:
         if math.prod(shape) > self.size:
             raise ValueError(f"A {shape} mesh needs more than the pool's {self.size} ranks.")
         job = _pickled(function)
-        if not self._pipes:
-            self._start()
         try:
-            for pipe in self._pipes:
+            if self._ranks is None:
+                self._ranks = LocalRanks()
+                self._start(self._ranks)
+            for pipe in self._ranks.pipes:
                 pipe.send((shape, torch.initial_seed(), job))
-            return self._collect(timeout or self.timeout)[: math.prod(shape)]
+            return _collect(self._ranks, timeout or self.timeout)[: math.prod(shape)]
         except BaseException:
             self.close()
             raise
 
-    def _collect(self, timeout: float) -> list[Any]:
-        deadline = time.monotonic() + timeout
-        pending, results, failures = dict(enumerate(self._pipes)), {}, []
-        while pending and (ready := wait(list(pending.values()), max(0.0, deadline - time.monotonic()))):
-            for rank in [rank for rank, pipe in pending.items() if pipe in ready]:
-                try:
-                    succeeded, results[rank] = pickle.loads(pending.pop(rank).recv_bytes())
-                except (EOFError, ConnectionError):
-                    succeeded, results[rank] = False, "The process died."
-                if not succeeded:
-                    failures.append(f"Rank {rank} failed:\n{results[rank]}")
-                    deadline = min(deadline, time.monotonic() + _GRACE)
-        if failures or pending:
-            silent = [f"Ranks {sorted(pending)} gave no answer."] * bool(pending)
-            raise AssertionError("\n".join(failures[:1] + silent + ([] if failures else self._stacks(list(pending)))))
-        return [results[rank] for rank in range(self.size)]
-
-    def _stacks(self, ranks: list[int]) -> list[str]:
-        """End these ranks, and tell where each was."""
-        assert self._folder is not None
-        for rank in ranks:
-            self._processes[rank].terminate()
-        for rank in ranks:
-            self._processes[rank].join(_GRACE)
-        files = {rank: _stack_file(self._folder.name, rank) for rank in ranks}
-        return [f"Rank {rank} was at:\n{file.read_text()}" for rank, file in files.items() if file.exists()]
-
     def assert_matches_serial(self, function: Callable[..., Any], *args: Any, **options: Any) -> None:
         """:func:`assert_matches_serial`, on the mesh that the :class:`Sharded` arguments imply."""
         sides: dict[int, int] = {}
-
-        def note(_: object, arg: Any) -> None:
+        for arg in leaves(args):
             for axis, cut in enumerate(arg.cuts if isinstance(arg, Sharded) else ()):
                 sides[axis] = len(cut[1]) if cut else sides.get(axis, 2)
-
-        map_leaves(note, args, keep_open=True)
         self.run(lambda mesh: assert_matches_serial(mesh, function, *args, **options), tuple(sides.values()))

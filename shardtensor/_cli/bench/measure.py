@@ -17,9 +17,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardtensor._cli.bench.contenders import CONTENDERS, Inputs, Ready
-from shardtensor._cli.bench.meter import meter
 from shardtensor._cli.bench.workloads import WORKLOADS, inputs_of
 from shardtensor._job.startup import init_meshes
+from shardtensor._tools.meter import meter
 from shardtensor._torch.profiling import count_cpu_memory_on_every_thread
 
 Mesh = tuple[int, ...]
