@@ -21,7 +21,7 @@ from shardtensor._base.context import local_kernel
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.plans import cached_plan
 from shardtensor._layout.spec import ShardTensorSpec
-from shardtensor._tensor.conversion import fetch_windows, join_pieces, local_piece
+from shardtensor._tensor.conversion import fetch_regions, join_pieces, local_piece
 from shardtensor._tensor.local import grid_of, spec_of
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch.compiling import never_compiled
@@ -84,7 +84,7 @@ def attend(
         spec = spec.with_cuts({heads: grid.cut(spec.axes_of([heads]), q.shape[-2])})
     halos = _halos(spec, windows)
     shards = [local_piece(q, replace(spec, shape=tuple(q.shape)))]
-    shards += [fetch_windows(tensor, replace(halos, shape=tuple(tensor.shape))) for tensor in tensors[1:3]]
+    shards += [fetch_regions(tensor, replace(halos, shape=tuple(tensor.shape))) for tensor in tensors[1:3]]
     for tensor in tensors[3:]:
         shared = ShardTensorSpec(grid, tuple(tensor.shape), (spec.cuts[0], None, *spec.cuts[heads:]))
         shards.append(local_piece(tensor, shared, spec.axes_of(range(1, heads))))

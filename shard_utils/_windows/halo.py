@@ -11,7 +11,7 @@ from shard_utils._windows.filters import pad_along
 from shard_utils._windows.sliding import clamped
 from shardtensor._base.context import local_kernel
 from shardtensor._layout.cuts import Cut
-from shardtensor._tensor.conversion import fetch_windows
+from shardtensor._tensor.conversion import fetch_regions
 from shardtensor._tensor.tensor import ShardTensor
 
 _MODES = {"constant": None, "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -44,7 +44,7 @@ def halo_exchange(
             parts[dim] = Cut(cut.axes, cut.sides, tuple(clamped(*each, source.shape[dim]) for each in reach))
             start, stop = reach[cut.slot(spec.grid.coordinate)]
             margins[dim] = max(-start, 0), max(stop - source.shape[dim], 0)
-    local = fetch_windows(source, source.spec.summed.with_parts(parts))  # type: ignore[attr-defined]
+    local = fetch_regions(source, source.spec.summed.with_parts(parts))  # type: ignore[attr-defined]
     with local_kernel():
         return F.pad(local, [n for dim in reversed(range(tensor.ndim)) for n in margins[dim]], value=value)
 

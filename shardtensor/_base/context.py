@@ -37,7 +37,7 @@ def set_up() -> None:
 
 
 def defers_sums() -> bool:
-    """Whether sums over ranks may wait: gradients are often only added up until a hook reduces them once."""
+    """Whether sums over ranks may be left pending. In backward they may, since a hook finishes each gradient once."""
     return _torch.in_backward() and not torch.is_grad_enabled()
 
 

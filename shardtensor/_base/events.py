@@ -1,4 +1,4 @@
-"""What the library tells ``trace`` and ``plan``. With no listener, callers skip even building an event."""
+"""Events that the library reports to ``trace`` and ``plan``. With no listener, callers do not even build them."""
 
 from __future__ import annotations
 

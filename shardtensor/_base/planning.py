@@ -1,4 +1,4 @@
-"""What code whose layouts follow from values can assume while ``plan`` runs it without any."""
+"""Stand-ins for lengths that depend on values, while ``plan`` runs a model on tensors that have no values."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ def restore(state: dict[str, Any], device: torch.device | None = None) -> None:
 
 
 def seed_all(seed: int, stream: int) -> None:
-    """Stream 0 takes the seed as it is. Adding the stream's number instead would make runs share streams."""
+    """Seed all three generators. Streams other than 0 hash the seed, since adding to it would make runs overlap."""
     if stream:
         seed = int(np.random.SeedSequence([seed, stream]).generate_state(1, np.uint64)[0])
     random.seed(seed)

@@ -41,7 +41,7 @@ class Site(NamedTuple):
 
     @property
     def signature(self) -> str:
-        """Equal on ranks that keep step, even if their nodes keep the code in different folders."""
+        """The op and its line, without the folder, which may differ between nodes."""
         return self.op if self.is_explicit else f"{self.op} at {self.short_place}"
 
     def __str__(self) -> str:

@@ -17,7 +17,7 @@ Path = tuple[Any, ...]
 
 @dataclasses.dataclass(frozen=True)
 class _OpenTensorDict:
-    """A TensorDict's entries while some are not tensors, which it would not store as they are."""
+    """Stands for a TensorDict while some of its entries are not tensors, which it would convert."""
 
     #: One of the same kind, batch size and names. It has no device, as the entries may move to another.
     empty: Any

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 
 class UsageError(Exception):
-    """Shown under the command's usage, with exit status 2."""
+    """A mistake in the arguments. It is shown under the command's usage, with exit status 2."""
 
 
 def whole_number(low: int, high: int | None = None) -> Callable[[str], int]:

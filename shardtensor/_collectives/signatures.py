@@ -20,7 +20,7 @@ class Signature(NamedTuple):
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """``rank 3``, or ``ranks 0-2, 5``."""
+    """Ranks in words: ``rank 3``, or ``ranks 0-2, 5``."""
     listed = sorted(ranks)
     runs = ([rank for _, rank in run] for _, run in itertools.groupby(enumerate(listed), lambda at: at[1] - at[0]))
     spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
@@ -28,7 +28,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def who_is_where(places: Mapping[int, object]) -> str:
-    """An indented line for each place, that of the fewest ranks first."""
+    """An indented line for each place and its ranks. The place with the fewest ranks comes first."""
     ranks: dict[str, list[int]] = {}
     for rank, place in sorted(places.items()):
         ranks.setdefault(str(place), []).append(rank)
@@ -36,7 +36,7 @@ def who_is_where(places: Mapping[int, object]) -> str:
 
 
 def require_matching(signatures: Mapping[int, Signature]) -> None:
-    """Takes each global rank's signature, in the order of the group."""
+    """Raise unless the ranks agree. ``signatures`` has each global rank's, in the order of the group."""
     sites = {rank: signature.site for rank, signature in signatures.items()}
     if len({(site.signature, len(signatures[rank].sent)) for rank, site in sites.items()}) > 1:
         raise ShardingError(f"The ranks have taken different branches\n{who_is_where(sites)}{SAME_OPS}")

@@ -42,7 +42,7 @@ history: deque[tuple[int, Site]] = deque(maxlen=2048)
 
 
 def all_to_all(grid: Ranks, outgoing: Tensor, received: Sequence[int], sent: Sequence[int]) -> Callable[[], Tensor]:
-    """Start sending bytes, counted per rank of the grid's group. The result waits for those that arrive."""
+    """Start sending bytes, counted per rank of the grid's group. Call the result to wait for those that arrive."""
     if _events.listeners and not compiling.is_compiling():
         _events.emit(_events.COLLECTIVE, sum(sent) - sent[grid.group_order.index(grid.rank)])
     # A tracer's tensors are subclasses, and nothing is sent until its graph runs.

@@ -1,1 +1,1 @@
-"""Moving data between ranks, and making the ranks agree."""
+"""Moving a tensor's data from one layout to another."""

@@ -1,4 +1,4 @@
-"""Sending each rank its piece of a tensor that one rank has."""
+"""Sending each rank its shard of a tensor that one rank has."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _rounds(spec: ShardTensorSpec, peers: Sequence[int], itemsize: int) -> Itera
 
 
 def deal(whole: Tensor | None, root: int, spec: ShardTensorSpec, dtype: torch.dtype) -> Tensor:
-    """This rank's piece of a tensor that only ``root`` has."""
+    """This rank's shard of a tensor that only ``root`` has."""
     grid, everything = spec.grid, ShardTensorSpec.whole(spec.grid, spec.shape).box()
     source = torch.empty(0, dtype=dtype, device=grid.device) if whole is None else whole.detach().to(dtype)
     if not math.prod(spec.shape):

@@ -86,13 +86,13 @@ class Exchange:
     stays_cut: bool = False
 
     def __call__(self, local: Tensor, order: Order | None = None, combine: Combine = Tensor.add_) -> Tensor:
-        """The wanted box. If nothing is sent it may be a view of ``local``; else it is dense in ``order``."""
+        """Run the exchange and return the wanted box. It is dense in ``order``, or may be a view if nothing is sent."""
         return self.start(local, order, combine)()
 
     def start(
         self, local: Tensor, order: Order | None = None, combine: Combine = Tensor.add_, into: Tensor | None = None
     ) -> Callable[[], Tensor]:
-        """Send now. The result waits for the wanted box, and puts it in ``into`` if that is given."""
+        """Start sending. Call the result to wait for the wanted box, which goes in ``into`` if that is given."""
         me = self.grid.rank
         if into is None and not self.communicates and me in self.sends and self.sends[me].shape == self.shape:
             return functools.partial(self.sends[me].read, local)
@@ -110,14 +110,14 @@ class Exchange:
 
     @property
     def _is_halo(self) -> bool:
-        """Whether a few plain slices arrive around a larger one that stays."""
+        """Whether this is a halo exchange: a few plain slices arrive around a larger one that stays."""
         own = self.receives.get(self.grid.rank)
         if not self.stays_cut or any(place.is_scattered for place in (*self.sends.values(), *self.receives.values())):
             return False
         return own is not None and 4 * own.numel >= 3 * math.prod(self.shape)
 
     def _record_swap(self, local: Tensor, order: Order | None) -> dict[int, Tensor]:
-        """Only what travels enters the opaque op, so the compiler may fuse and lay out the rest as it likes."""
+        """Record the exchange in a graph. Only what travels enters the opaque op, so the rest can be fused."""
         targets, sources = (
             [peer for peer, place in side.items() if peer != self.grid.rank and place.numel]
             for side in (self.sends, self.receives)

@@ -26,7 +26,7 @@ def _summed_axes(source: ShardTensorSpec, target: ShardTensorSpec) -> list[int]:
 
 
 def _wanted(source: ShardTensorSpec, target: ShardTensorSpec, at: Coordinate) -> Box | None:
-    """A value becomes a pending sum by going to the first rank of the axis; the others hold zeros."""
+    """The box that a rank must receive. If a value becomes a pending sum, only an axis's first rank receives it."""
     return None if any(at[axis] for axis in target.partial if axis not in source.partial) else target.box(at)
 
 
@@ -116,25 +116,25 @@ def start_move(
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan_back(windows: ShardTensorSpec, target: ShardTensorSpec) -> Exchange:
-    grid = windows.grid
-    reaches_others = traffic(target, windows) > 0 or windows.cut_axes != target.cut_axes
-    plan = exchange(windows, target, reaches_others)
+def _plan_back(regions: ShardTensorSpec, target: ShardTensorSpec) -> Exchange:
+    grid = regions.grid
+    reaches_others = traffic(target, regions) > 0 or regions.cut_axes != target.cut_axes
+    plan = exchange(regions, target, reaches_others)
     # A rank's own term usually covers its whole shard, and going first spares it the zeros.
-    first = grid.rank if windows.cut_axes == target.cut_axes else None
+    first = grid.rank if regions.cut_axes == target.cut_axes else None
     receives = dict(sorted(plan.receives.items(), key=lambda entry: entry[0] != first))
     return replace(plan, receives=receives, later_terms=frozenset(list(receives)[1:]))
 
 
 def move_back(
     local: Tensor,
-    windows: ShardTensorSpec,
+    regions: ShardTensorSpec,
     target: ShardTensorSpec,
     order: Order | None = None,
     combine: Combine = Tensor.add_,
 ) -> Tensor:
-    """The adjoint of moving to ``windows``, whose parts may overlap: terms add up, and what none holds is zero."""
-    return _plan_back(windows, target)(local, order, combine)
+    """The adjoint of moving to ``regions``, whose parts may overlap: terms add up, and what none holds is zero."""
+    return _plan_back(regions, target)(local, order, combine)
 
 
 def from_first_rank(local: Tensor, grid: Grid) -> Tensor:
@@ -146,6 +146,6 @@ def from_first_rank(local: Tensor, grid: Grid) -> Tensor:
 
 
 def start_sum(term: Tensor, grid: Grid) -> Callable[[], Tensor]:
-    """Begin to add up every rank's tensor. The result waits for the sum, which is equal to the bit on all ranks."""
+    """Start adding up every rank's tensor. Call the result to wait for the sum, which is bit-equal on all ranks."""
     whole = ShardTensorSpec.whole(grid, term.shape)
     return start_move(term, whole.with_partial(range(len(grid.shape))), whole)

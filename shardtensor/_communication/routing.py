@@ -37,7 +37,7 @@ def swap(grid: Grid, rows: Tensor, sent: Sequence[int], received: Sequence[int])
 
 
 def swap_counts(grid: Grid, counts: Sequence[int]) -> list[int]:
-    """Tell each rank a number, and hear one from each."""
+    """Send each rank a number, and return the one that each sent here."""
     return swap(grid, torch.tensor(counts, device=grid.device), [1] * grid.size, [1] * grid.size).tolist()
 
 
@@ -52,7 +52,7 @@ def _owner(grid: Grid, position: Iterable[tuple[int, int]]) -> int:
 
 @functools.lru_cache(maxsize=64)
 def _directory(grid: Grid, cut: Cut, device: torch.device) -> Tensor:
-    """Three rows, on the cut's intervals in ascending order: the start, the owner, and local less global index."""
+    """A table of the cut's intervals in ascending order. Its rows: the start, the owner, local less global index."""
     entries = []
     for at, part in zip(itertools.product(*map(range, cut.sides)), cut.parts, strict=True):
         owner, stored = _owner(grid, zip(cut.axes, at, strict=True)), 0
@@ -79,7 +79,7 @@ def _latest(groups: Tensor, count: int, times: Tensor) -> Tensor:
 
 
 class Route:
-    """The way between this rank's points and the rows that they name in a tensor laid out as ``spec``.
+    """Carries rows between this rank's points and their owners, in a tensor that is laid out as ``spec``.
 
     ``indices`` has global indices for some dims; they broadcast to the points. A rank deals with those that differ
     from it along ``axes`` only: the axes that cut the rows, to read, and those that cut the points, to write.
@@ -109,7 +109,7 @@ class Route:
         self._places = self._to_owners(places).long()
 
     def _assume_spread(self, indices: Mapping[int, Tensor], axes: Sequence[int]) -> None:
-        """Fake tensors have no values, so the points are taken to name as many rows as they can, all over the mesh."""
+        """Plan for fake tensors, which have no values: the points name as many rows as they can, all over the mesh."""
         self._slots = functools.reduce(torch.add, (index.long() for index in indices.values())).contiguous()
         self._count = min(self._slots.numel(), math.prod(self.spec.shape[dim] for dim in indices))
         row_axes = self.spec.axes_of(indices)

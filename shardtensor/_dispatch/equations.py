@@ -27,7 +27,7 @@ class Equation:
 
 
 def term(ndim: int, whole: Iterable[int] = (), dropped: Iterable[int] = ()) -> str:
-    """A letter for each dim, with ``_`` for the dims ``whole`` and nothing for the dims ``dropped``."""
+    """An equation's term: a letter for each dim, ``_`` for the dims ``whole``, and nothing for those ``dropped``."""
     if not ndim:
         return ""
     whole, dropped = {dim % ndim for dim in whole}, {dim % ndim for dim in dropped}

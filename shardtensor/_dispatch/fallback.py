@@ -65,7 +65,7 @@ def _may_differ(op: OpOverload) -> bool:
 
 
 def _running_statistics(call: Call) -> list[Tensor]:
-    """Batch normalisation updates these, though its schema does not say so."""
+    """The sharded operands that batch normalisation updates, though its schema does not say so."""
     names = (argument.name for argument in _torch.schema(call.op).arguments)
     given = dict(zip(names, call.args, strict=False))
     updated = [given.get("running_mean"), given.get("running_var")] if given.get("training") else []
@@ -142,7 +142,7 @@ def run_gathered(call: Call, quietly: bool = False) -> Any:
 
 
 def check_overlap(call: Call) -> None:
-    """Torch refuses some writes by looking at memory, where each rank would see something different."""
+    """Refuse the overlapping writes that torch refuses. Its own check looks at memory, which differs by rank."""
     for target in call.written:
         if not isinstance(target, ShardTensor) or not target.numel():
             continue
@@ -172,7 +172,7 @@ def check_overlap(call: Call) -> None:
 
 
 def whole_operand(op: OpOverload, tensor: Tensor) -> Tensor:
-    """An operand that every rank needs all of, such as a weight; only to be read. Gathering a large one warns."""
+    """All of an operand, such as a weight, on every rank. Do not write to it. Gathering a large one warns."""
     if not isinstance(tensor, ShardTensor):
         return tensor
     spec = ShardTensorSpec.whole(tensor.spec.grid, tensor.shape)

@@ -56,7 +56,7 @@ def free_axes(grid: Grid, cuts: Iterable[Cut | None]) -> list[int]:
 def choose_cuts(
     grid: Grid, operands: Sequence[Operand], output: Labels, lengths: Mapping[str, int], born: Iterable[str] = ()
 ) -> Cuts:
-    """Follow the largest operand, and tile what no one operand spans. ``born`` labels want an axis too."""
+    """Choose each label's cut. The largest operand leads, an outer product is tiled, and ``born`` labels get axes."""
 
     def priority(operand: Operand) -> tuple[int, int, bool]:
         axes = [cut.axes for cut in operand.cuts.values()]
@@ -99,7 +99,7 @@ def choose_cuts(
 def _tile(
     grid: Grid, labels: list[str], claims: Mapping[str, Cut | None], lengths: Mapping[str, int], grows: bool
 ) -> Cuts:
-    """The longest dims take the axes in order, so that pair tensors are (row, col) however they were made."""
+    """Give the axes to the longest dims in order, so that pair tensors are (row, col) however they were made."""
 
     def length(label: str) -> float:
         # A block of rows stands for all the rows that its loop will visit.
@@ -134,7 +134,7 @@ def layout_by_length(grid: Grid, shape: Sequence[int], models: Iterable[ShardTen
 
 
 def resized(spec: ShardTensorSpec, shape: Sequence[int]) -> ShardTensorSpec:
-    """The same dims on the same axes, at other lengths."""
+    """A layout with the same dims on the same axes, at other lengths."""
     dims = zip(shape, spec.dims, strict=True)
     return spec.with_dims((n, cut if n == was or not cut else spec.grid.cut(cut.axes, n)) for n, (was, cut) in dims)
 
@@ -147,7 +147,7 @@ def tiled(spec: ShardTensorSpec, dims: Iterable[int]) -> ShardTensorSpec:
 
 
 def birth_layout(grid: Grid, domain: Domain, shape: Sequence[int], itemsize: int) -> ShardTensorSpec | None:
-    """The layout of a tensor that is made from nothing, or None if every rank may as well hold all of it."""
+    """The layout of a tensor that no sharded one goes into, or None if every rank may as well hold all of it."""
     if (tokens := domain.flat_pair_side(shape)) and math.prod(shape) * itemsize >= LARGE and not defers_sums():
         pair = tiled(ShardTensorSpec.whole(grid, (shape[0] // tokens**2, tokens, tokens)), (1, 2))
         return ShardTensorSpec.whole(grid, shape).with_cuts({0: _flattened(*pair.dims)})

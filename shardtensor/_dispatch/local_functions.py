@@ -1,4 +1,7 @@
-"""With no gradient to record, a function that is one local op need not pass through torch's dispatcher twice."""
+"""The entry from ``__torch_function__``.
+
+With no gradient to record, a function that is one local op takes a shortcut.
+"""
 
 from __future__ import annotations
 

@@ -60,7 +60,7 @@ BACKWARD_ENTRIES: dict[Any, str] = {
 
 
 def overloads(*ops: Any) -> Iterator[OpOverload]:
-    """The given overloads; a packet stands for all of its own but the ``out=`` ones."""
+    """The given overloads. A packet stands for all of its overloads except the ``out=`` ones."""
     for op in ops:
         op = getattr(op, "_opoverload", op)  # what torch.library.custom_op returns
         if isinstance(op, OpOverload):

@@ -11,7 +11,7 @@ from shardtensor._tensor.tensor import ShardTensor
 
 
 def across_meshes(tensors: Sequence[Tensor], written: object) -> Callable[[Tensor], Tensor] | None:
-    """If the two kinds are on different meshes and one kind are all scalars, the way to rid a call of that kind."""
+    """For operands on two meshes, where one mesh has only scalars: a function that converts those scalars."""
     ours = [tensor for tensor in tensors if isinstance(tensor, ShardTensor)]
     theirs = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
     if not ours or len({tensor.device_mesh for tensor in (*ours, *theirs)}) == 1:  # type: ignore[attr-defined]

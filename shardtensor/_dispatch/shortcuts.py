@@ -29,7 +29,7 @@ _CONSTANTS = frozenset((int, bool, str, type(None), torch.dtype, torch.Size, tor
 def signature(
     function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...] | None, list[Tensor]]:
-    """What a shortcut depends on, or None if the arguments are too unusual for one; and the call's tensors."""
+    """A call's key for shortcuts, or None if its arguments are too unusual; and its tensors."""
     key, tensors = [function, torch.get_default_dtype(), *kwargs], []
     for value in (*args, *kwargs.values()) if kwargs else args:
         kind = type(value)

@@ -69,7 +69,7 @@ def through_functional_op(call: Call) -> Callable[[Call], Any] | None:
 
 
 def change_geometry(call: Call) -> ShardTensor:
-    """``squeeze_``, ``t_`` and the like: the tensor becomes a view of what it was."""
+    """Run ``squeeze_``, ``t_`` and the like: the tensor becomes a view of what it was."""
     tensor, *args = call.args
     if isinstance(tensor, ShardTensor):
         if call.op is aten.detach_.default:

@@ -1,4 +1,4 @@
-"""The ways into backward."""
+"""The functions that start a backward pass, which runs in the block that recorded its graph."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from shardtensor._tensor.tensor import ShardTensor
 
 
 def _like(tensor: Any, grad: Any) -> Any:
-    """A gradient that is sharded if its tensor is, and plain if that is."""
+    """The gradient, sharded if its tensor is sharded and plain if that is plain."""
     if isinstance(tensor, ShardTensor) and type(grad) is Tensor and grad.shape == tensor.shape:
         return _conversion.reshard(grad, tensor.spec.summed)
     is_plain = isinstance(tensor, Tensor) and not isinstance(tensor, ShardTensor)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from shardtensor._layout.grid import LARGE
 from shardtensor._layout.strides import order_of
 from shardtensor._rules import factories
 from shardtensor._rules.random import KEYED, is_large_draw
+from shardtensor._tensor.local import whole
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import OpOverload
 from shardtensor._torch.callers import allocates_for_weights, builds_module
@@ -122,12 +124,16 @@ def _result_shape(op: OpOverload) -> Callable[..., Sequence[int]] | None:
     return None
 
 
-def _keep_parameter_plain(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
-    """Gather a parameter that was born sharded because it was made outside a module's constructor."""
-    if not (isinstance(parameter, ShardTensor) and parameter._shards.is_born):
-        return None
-    with local_work():
-        return nn.Parameter(parameter.detach().full_tensor(), parameter.requires_grad)  # type: ignore[attr-defined]
+def _keep_parameter_plain(module: nn.Module, name: str, parameter: Any) -> None:
+    """Gather a parameter that was born sharded because it was made outside a module's constructor.
+
+    It changes in place, as other modules and optimisers may hold it too. Torch refuses that if a graph has used it.
+    """
+    if isinstance(parameter, ShardTensor) and parameter._shards.is_born:
+        with local_work():
+            plain = nn.Parameter(whole(parameter).detach().clone(), parameter.requires_grad)
+        with suppress(RuntimeError):
+            torch.utils.swap_tensors(parameter, plain)
 
 
 register_module_parameter_registration_hook(_keep_parameter_plain)

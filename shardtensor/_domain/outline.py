@@ -30,7 +30,7 @@ Layout = dict[int, dict[int, int]]
 
 
 class Leaf:
-    """Stands for an array."""
+    """Stands for an array in an outline."""
 
     def __init__(self, number: int, name: str, array: Any, layout: Layout) -> None:
         self.number, self.name, self.layout = number, name, layout
@@ -149,7 +149,7 @@ def _picklable(leaf: Any, name: str) -> Any:
 
 
 def fill(outline: Any, grid: Grid, piece_of: Callable[[Leaf, ShardTensorSpec], Tensor]) -> Any:
-    """The sample, given the way to get this rank's piece of each leaf."""
+    """Build the sample from its outline, given a function that gets this rank's shard of each leaf."""
     arrays = [leaf for leaf in leaves(outline) if isinstance(leaf, Leaf)]
     lengths = {leaf.shape[dim] for leaf in arrays for dim in leaf.layout}
     # Any of these lengths can meet any axis later, when two tensors make a pair.

@@ -69,7 +69,7 @@ def scatter_tensor(
     *,
     sizes: Sizes = None,
 ) -> ShardTensor:
-    """Shard a tensor that one rank has. The others pass ``None`` and receive only their own piece.
+    """Shard a tensor that one rank has. The others pass ``None`` and receive only their own shard.
 
     Args:
         global_src: The source's rank in the default process group.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 
 def group_by_node(nodes: Sequence[str], size: int) -> list[list[int]]:
-    """Domains of ``size`` ranks, given each rank's node."""
+    """Group the ranks into domain meshes of ``size``, given each rank's node."""
 
     def split(ranks: Sequence[int]) -> list[list[int]]:
         return sorted(sorted(ranks[start : start + size]) for start in range(0, len(ranks), size))

@@ -79,12 +79,12 @@ def _check_ranks(ranks: int) -> None:
 
 
 def _can_fork() -> bool:
-    """Neither a GPU driver nor a process group survives a fork, and on macOS the system libraries do not."""
+    """Whether forking is safe. A GPU driver, a process group and macOS's system libraries do not survive it."""
     return sys.platform == "linux" and not torch.accelerator.is_available() and not dist.is_initialized()
 
 
 def _pack(value: object) -> bytes:
-    """By value: torch's own transport between processes shares memory with a sender that must stay alive."""
+    """Pickle by value. Torch's own transport between processes shares memory with a sender that must stay alive."""
     pickler = importlib.import_module("cloudpickle") if importlib.util.find_spec("cloudpickle") else pickle
     buffer = io.BytesIO()
     torch.save(value, buffer, pickle_module=pickler)
@@ -141,7 +141,7 @@ def _rebuild_error(rank: int, data: bytes, trace: str) -> Exception:
 
 
 def _serve(work: Callable[[], object] | bytes, size: int, rank: int, folder: str, pipe: Connection) -> None:
-    """The life of one rank."""
+    """Run the function on one rank, and send the parent its result or error."""
     job = _Job(rank, size, rank)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     answered = threading.Lock()

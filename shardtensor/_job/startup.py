@@ -108,7 +108,7 @@ def _time_limit(timeout: float | timedelta | None) -> timedelta | None:
 
 
 def _sides(domain_size: object) -> tuple[int, ...]:
-    """With 0 for whatever is no whole number."""
+    """The sides of a mesh shape, with 0 for whatever is no whole number."""
     given = domain_size if isinstance(domain_size, tuple | list) and len(domain_size) == 2 else [domain_size]
     return tuple(int(n) if isinstance(n, numbers.Integral) and not isinstance(n, bool) else 0 for n in given)
 
@@ -146,7 +146,7 @@ class _Job:
 
     @property
     def has_launcher(self) -> bool:
-        """An srun step of one task counts as alone: it is how SLURM gives out a shell on a node."""
+        """Whether a launcher started this process. An srun step of one task is only a shell on a node, so it is not."""
         return self.size > 1 or (self.local_rank is not None and not self.by_srun)
 
 
@@ -170,7 +170,7 @@ def _integer(variable: str) -> int | None:
 
 
 def _in_srun_step() -> bool:
-    """A batch script also sees ``SLURM_PROCID`` and ``SLURM_NTASKS``, but has no peers to wait for."""
+    """Whether srun started this process. A batch script sees the same variables, but has no peers."""
     if "SLURM_PROCID" not in os.environ:
         return False
     step = _integer("SLURM_STEP_ID")

@@ -1,1 +1,1 @@
-"""Where data lives and how it moves. Nothing here knows about autograd or dispatch."""
+"""Which rank holds which indices. Nothing here knows about autograd or dispatch."""

@@ -1,4 +1,4 @@
-"""How one tensor dim is dealt out over mesh axes, and what slicing and reshaping do to that."""
+"""How one tensor dim is divided over mesh axes, and what slicing and reshaping do to that."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Cut:
 
     @staticmethod
     def balanced(sides: Mapping[int, int], length: int, unit: int = 1) -> Cut:
-        """Parts that are multiples of ``unit`` and differ by one unit at most."""
+        """A cut whose parts are multiples of ``unit`` and differ by one unit at most."""
         ranks = math.prod(sides.values())
         each, extra = divmod(length // unit, ranks)
         return Cut.from_lengths(sides, [(each + (rank < extra)) * unit for rank in range(ranks)])
@@ -72,7 +72,7 @@ class Cut:
 
     @cached_property
     def is_ordered(self) -> bool:
-        """Whether the parts, laid end to end, are the dim: what torch's ``Shard`` placement means."""
+        """Whether the parts are consecutive intervals in rank order, as torch's ``Shard`` placement means."""
         return self.parts == Cut.from_lengths(self.extents, self.lengths).parts
 
     def slot(self, coordinate: Coordinate) -> int:
@@ -85,7 +85,7 @@ class Cut:
         return self.parts[self.slot(coordinate)]
 
     def subdivided(self, sides: Mapping[int, int]) -> Cut:
-        """Each part shared out evenly over further axes."""
+        """The same cut, with each part divided evenly over further axes."""
 
         def share(at: Coordinate) -> Runs:
             part = self.part(at)

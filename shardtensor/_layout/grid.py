@@ -30,7 +30,7 @@ _grids: dict[tuple[DeviceMesh, object], Grid] = {}
 
 
 class Grid:
-    """One per mesh, compared by identity. Ranks are numbered row-major on the mesh."""
+    """The library's view of a DeviceMesh. There is one per mesh, and its ranks are numbered row-major."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         coordinate = mesh.get_coordinate()
@@ -62,7 +62,7 @@ class Grid:
 
     @cached_property
     def is_off(self) -> bool:
-        """Whether this is a job's domain of one rank, on which a run must be that of plain PyTorch."""
+        """Whether this is a job's domain mesh of one rank, on which a run must be that of plain PyTorch."""
         return self.size == 1 and is_sub_mesh(self.mesh)
 
     @cached_property

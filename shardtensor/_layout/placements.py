@@ -1,4 +1,4 @@
-"""From what users say (placements, sizes, the shapes of pieces) to a spec."""
+"""Building a spec from what users give: placements, sizes or the shapes of shards."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Sizes = Mapping[Any, Sequence[int] | None] | Sequence[Sequence[int] | None] | Se
 
 
 def sharded_dims(grid: Grid, placements: Sequence[Placement], ndim: int) -> dict[int, dict[int, int]]:
-    """Tensor dim -> the mesh axes that cut it, with their sizes."""
+    """For each sharded dim, the mesh axes that cut it, with their sizes."""
     if not isinstance(placements, Sequence) or len(placements) != len(grid.shape):
         raise ShardingError(f"Pass one placement for each of the mesh's {len(grid.shape)} axes, not {placements}.")
     dims: dict[int, dict[int, int]] = {}

@@ -17,7 +17,7 @@ from shardtensor._layout.runs import Runs
 
 
 class Interleaved(Placement):
-    """Sharded along ``dim``, but not as consecutive pieces in rank order, as after flattening a sharded dim."""
+    """Sharded along ``dim``, but not as consecutive parts in rank order, as after flattening a sharded dim."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -137,7 +137,10 @@ class ShardTensorSpec:
         )
 
     def with_parts(self, cuts: Mapping[int, Cut]) -> ShardTensorSpec:
-        """Windows on a tensor of the same shape: parts that may overlap or leave gaps. No tensor has such a layout."""
+        """Regions of the same tensor: parts that may overlap or leave gaps, as halos do.
+
+        No tensor has such a layout.
+        """
         return self.with_dims((n, cuts.get(dim, cut)) for dim, (n, cut) in enumerate(self.dims))
 
     def with_partial(self, axes: Iterable[int]) -> ShardTensorSpec:
@@ -147,7 +150,7 @@ class ShardTensorSpec:
         return self.with_cuts(dict.fromkeys(dims))
 
     def ordered(self, dims: Iterable[int]) -> ShardTensorSpec:
-        """With consecutive pieces in rank order along these dims."""
+        """The same layout, with consecutive parts in rank order along these dims."""
         cuts = {dim: self.cuts[dim] for dim in dims}
         return self.with_cuts(
             {dim: self.grid.cut(cut.axes, self.shape[dim]) for dim, cut in cuts.items() if cut and not cut.is_ordered}

@@ -13,7 +13,7 @@ Order = tuple[int, ...]
 
 @functools.lru_cache(maxsize=4096)
 def order_of(strides: tuple[int, ...]) -> Order:
-    """Broadcast dims keep their place; the others sort by stride."""
+    """The memory order that these strides describe. Broadcast dims keep their place."""
     stored = iter(sorted((dim for dim, stride in enumerate(strides) if stride), key=lambda dim: -strides[dim]))
     return tuple(next(stored) if stride else dim for dim, stride in enumerate(strides))
 
@@ -43,7 +43,7 @@ def in_order(tensor: Tensor, order: Order) -> Tensor:
 
 
 def canonical(tensor: Tensor, order: Order) -> Tensor:
-    """The same memory; if it is dense, with the usual strides even where they do not matter, as for length one."""
+    """A view of the same memory. If it is dense, even dims of length one get their usual strides."""
     dense = dense_strides(tensor.shape, order)
     if tensor.stride() == dense or not tensor.permute(order).is_contiguous():
         return tensor

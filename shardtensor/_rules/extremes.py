@@ -1,4 +1,4 @@
-"""Largest and smallest values, and where they are. NaN wins, and the first of equals does."""
+"""Largest and smallest values, and their indices. NaN beats any number, and of equal values the first is taken."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def topk_of_whole_dim(x: Tensor, k: int, dim: int = -1, *_: Any) -> str:
 
 @handler(aten.topk.default)
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
-    """Each rank puts forward its own best. One more than ``k`` shows whether there are ties."""
+    """Choose among each rank's own best values. Taking one more than ``k`` shows whether there are ties."""
     (local, spec), dim = own_shard(x), dim % x.ndim
     cut = spec.cuts[dim]
     assert cut is not None

@@ -87,7 +87,7 @@ def _on_shards(op: OpOverload, *args: Any, **kwargs: Any) -> None:
 
 
 def _unscale(grads: list[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
-    """A gradient that overflows on one rank makes all of them skip the step."""
+    """Unscale the gradients. One that overflows on any rank makes all ranks skip the step."""
     _on_shards(getattr(aten, _UNSCALE).default, grads, found, inverse_scale)
     with local_work():
         for grid in dict.fromkeys(

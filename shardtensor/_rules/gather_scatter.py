@@ -33,7 +33,7 @@ _IN_PLACE = [
 
 
 def require_in_range(index: Tensor, length: int, error: type[Exception]) -> None:
-    """For ops that, unlike indexing, take no negative indices."""
+    """Raise on every rank if an index is negative or too large."""
 
     def check(index: Tensor) -> None:
         if ((index < 0) | (index >= length)).any():
@@ -154,7 +154,7 @@ def embedding_backward(grad: Tensor, index: Tensor, rows: int, padding: int, by_
 
 
 def _embedding(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """Torch's own backward makes the whole table's gradient on each rank. That of indexing stays sharded."""
+    """Look up a table with sharded rows by indexing, as torch's own backward would make its whole gradient."""
     given = dict(zip(("input", "weight"), args, strict=False)) | kwargs
     index, table, padding = given["input"], given["weight"], given.get("padding_idx")
     is_plain_lookup = len(args) <= 2 and given.get("max_norm") is None and not given.get("scale_grad_by_freq")
@@ -169,7 +169,7 @@ def _embedding(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _one_hot(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """Torch skips its check of the classes for tensor subclasses."""
+    """Check the classes, which torch does not do for tensor subclasses."""
     given = dict(zip(("input", "num_classes"), args, strict=False)) | kwargs
     labels, classes = given["input"], given.get("num_classes", -1)
     if labels.numel() and labels.dtype == torch.int64:

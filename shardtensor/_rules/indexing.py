@@ -151,7 +151,7 @@ def index_put_(x: ShardTensor, indices: Indices, values: Tensor, accumulate: boo
 
 
 def _pooled(picks: Picks, values: Tensor, source: ShardTensorSpec) -> Tensor:
-    """Many values added into few places: each rank adds up its own, and only the sums travel."""
+    """Add many values into few places. Each rank adds up its own, so only the sums travel."""
     count = len(picks.shape)
     points = source.with_dims(source.dims[:count])
     ours, indices = (

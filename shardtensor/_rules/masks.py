@@ -60,7 +60,7 @@ class Selection:
 
 
 def _result(local: Tensor, spec: ShardTensorSpec, dim: int, is_list: bool) -> Tensor:
-    """A short list is bookkeeping, which is sorted and searched next, so every rank gets all of it."""
+    """The selected elements. A short list is usually sorted or searched next, so every rank gets all of it."""
     is_short = is_list and math.prod(spec.shape) * local.itemsize < LARGE
     target = ShardTensorSpec.whole(spec.grid, spec.shape) if is_short else spec.ordered([dim])
     return assemble(move(local, spec, target), target)

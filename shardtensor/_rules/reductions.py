@@ -48,7 +48,7 @@ def combined(x: Tensor, dim: Dims, keepdim: bool, reduce: Callable[..., Tensor],
 
 
 def register_reduction(*ops: Any) -> None:
-    """Reducing unsharded dims is local, whatever the reduction."""
+    """Register the rule that reducing unsharded dims is local, whatever the reduction."""
     for op in overloads(*ops):
         names = [argument.name for argument in _torch.schema(op).arguments]
         if not _torch.composite_kernel(op) and not op.name().endswith("other"):
@@ -123,7 +123,7 @@ def all_(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 def var_mean(
     x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Two passes: the one-pass formula cancels catastrophically far from zero."""
+    """The variance and mean in two passes, since the one-pass formula loses all precision far from zero."""
     dims, x = reduced_dims(x, dim), _widened(x)
     centre = x.mean(dims, keepdim=True)
     deviations = x - centre

@@ -32,7 +32,7 @@ def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int],
 
 
 def _surviving_unit_dims(spec: Spec, shape: Sequence[int]) -> dict[int, int]:
-    """Old -> new place of each sharded dim of length one that the view leaves alone."""
+    """The new place, by the old one, of each sharded dim of length one that the view leaves alone."""
     places, grown = {}, len(shape) - len(spec.shape)
     for dim, (length, cut) in enumerate(spec.dims):
         if cut and length == 1:
@@ -48,7 +48,7 @@ def _surviving_unit_dims(spec: Spec, shape: Sequence[int]) -> dict[int, int]:
 
 
 def _mergeable(spec: Spec, dims: list[int]) -> Spec:
-    """The layout, or if merging these dims would take too many intervals, one that cuts only the first."""
+    """A layout in which these dims can be merged without too many intervals."""
     innermost = max((dim for dim in dims if spec.cuts[dim]), default=dims[0])
     outer = (max(cut.lengths) if (cut := spec.cuts[dim]) else spec.shape[dim] for dim in dims if dim < innermost)
     if math.prod(outer) <= _MOST_INTERVALS:

@@ -21,7 +21,7 @@ def _flat_positions(spec: ShardTensorSpec, device: torch.device) -> Tensor:
 
 
 class Rows(NamedTuple):
-    """It holds layouts only, so a compiled graph can keep it."""
+    """Reads and writes the rows that an index names. It holds only layouts, so a compiled graph can keep it."""
 
     table: ShardTensorSpec
     #: The indexed dims of the table.
@@ -40,7 +40,7 @@ class Rows(NamedTuple):
         return local.movedim(self.dims, list(range(len(self.dims))))
 
     def _spec(self, start: int) -> ShardTensorSpec:
-        """That of all the points' rows, with the points' dims from ``start`` on."""
+        """The layout of all the points' rows, with the points' dims from ``start`` on."""
         others = [each for dim, each in enumerate(self.table.dims) if dim not in self.dims]
         return self.points.with_dims([*others[:start], *self.points.dims, *others[start:]])
 
@@ -49,7 +49,7 @@ class Rows(NamedTuple):
         return [assemble(route.read(self._in_front(fetch(x, self.table)), start), self._spec(start))]
 
     def write(self, accumulate: bool, x: ShardTensor, values: Tensor, *indices: Tensor) -> ShardTensor:
-        """``values`` has the points' dims first."""
+        """Write or add ``values``, which has the points' dims first, into the rows."""
         route, ours = self._route(indices, self.points.cut_axes, x.device), fetch(values, self._spec(0)).to(x.device)
         places, rows = (
             route.sums(ours) if accumulate else route.last_writes(ours, _flat_positions(self.points, x.device))

@@ -27,7 +27,7 @@ class Normalised(NamedTuple):
 
 
 def is_usable(x: Tensor, *parameters: Tensor | None) -> bool:
-    """Other dtypes, and empty tensors, are left to torch's kernel, and its errors."""
+    """Whether this module handles a tensor. Other dtypes and empty tensors are left to torch's kernel."""
     dtypes = {each.dtype for each in parameters if each is not None}
     fits = dtypes <= {x.dtype} or dtypes == {accumulation_dtype(x.dtype)}
     return x.is_floating_point() and x.numel() > 0 and fits
@@ -56,7 +56,10 @@ def _pooled(mean: Tensor, squares: Tensor, spec: ShardTensorSpec, dims: Sequence
 def normalise(
     x: Tensor, dims: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float, centres: bool = True
 ) -> Normalised:
-    """``weight`` and ``bias`` broadcast against ``x``. Squares are taken about a mean, so nothing cancels."""
+    """Normalise ``x``, against which ``weight`` and ``bias`` broadcast.
+
+    Squares are taken about a mean, for precision.
+    """
     spec = spec_of(x, grid_of("normalisation", (x, weight, bias))).summed
     local, wide = fetch(x, spec), accumulation_dtype(x.dtype)
     groups, count = reduced_spec(spec, dims).summed, math.prod(x.shape[dim] for dim in dims)

@@ -109,7 +109,7 @@ def split(spec: Spec, results: Sequence[Tensor], _: Any, dim: int = 0) -> list[l
 
 @view(aten.diagonal.default)
 def diagonal(spec: Spec, result: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> list[View]:
-    """A rank holds the part of the diagonal that crosses its tile."""
+    """A rank holds the part of the diagonal that crosses its shard."""
     dims, length = (dim1 % len(spec.shape), dim2 % len(spec.shape)), result.shape[-1]
     steps = []
     for dim, start in zip(dims, (max(-offset, 0), max(offset, 0)), strict=True):

@@ -37,7 +37,7 @@ keep_whole_under_ddp(ShardTensor)
 
 
 class Layout(NamedTuple):
-    """All of a ShardTensor but its shard. A graph serves only inputs with an equal one."""
+    """Everything about a ShardTensor except its shard. A graph serves only inputs with an equal one."""
 
     spec: ShardTensorSpec
     declared_partial: bool
@@ -60,7 +60,7 @@ def wrap(local: Tensor, layout: Layout, global_strides: Sequence[int]) -> ShardT
 
 @implements("shard_for_graph")
 def shard_for_graph(tensor: ShardTensor) -> Tensor:
-    """The compiler's checks may read this any number of times, and its graph may write to it."""
+    """The shard that a graph works on. Guards may read it any number of times, and the graph may write to it."""
     shards = tensor._shards
     if is_fake(shards.stored):
         if not shards.is_at_hand and is_recording() and has_recorded_backward():
@@ -92,7 +92,7 @@ def cache_key(tensor: ShardTensor) -> str:
 
 
 def as_one_op(function: Callable[..., Sequence[Tensor | None]], *tensors: Tensor) -> Sequence[Any]:
-    """``function(*tensors)``, below autograd. A compiled graph calls it as it is, and does not unroll its loops.
+    """Call ``function(*tensors)`` below autograd. A compiled graph calls it as it is, without unrolling its loops.
 
     Its arguments and results may be sharded. It must not write to the arguments, nor hold tensors of its own.
     """
@@ -128,7 +128,7 @@ def _spec(tensor: Tensor) -> ShardTensorSpec | None:
 
 
 def _stand_in(tensor: Tensor) -> Callable[[Tensor], Tensor]:
-    """The way from a shard back to a tensor like this one."""
+    """A function that wraps a shard as a tensor like this one."""
     if not isinstance(tensor, ShardTensor):
         return lambda shard: shard
     return functools.partial(wrap, layout=layout_of(tensor), global_strides=tensor._shards.strides)

@@ -1,4 +1,4 @@
-"""Differentiable changes of layout, and the ways in and out: plain tensors and DTensors."""
+"""Differentiable changes of layout, and conversion to and from plain tensors and DTensors."""
 
 from __future__ import annotations
 
@@ -70,36 +70,36 @@ class _Reshard(Function):
         return (reshard(grad, ctx.spec) if ctx.spec else grad), None, None
 
 
-class _ToWindows(Function):
+class _ToRegions(Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, windows: ShardTensorSpec) -> Tensor:
-        ctx.windows, ctx.spec = windows, spec_of(tensor, windows.grid).summed
+    def forward(ctx: Any, tensor: Tensor, regions: ShardTensorSpec) -> Tensor:
+        ctx.regions, ctx.spec = regions, spec_of(tensor, regions.grid).summed
         with local_work():
-            return owned(move(fetch(tensor, ctx.spec), ctx.spec, windows), tensor).detach()
+            return owned(move(fetch(tensor, ctx.spec), ctx.spec, regions), tensor).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _FromWindows.apply(
-            grad.full_tensor() if isinstance(grad, ShardTensor) else grad, ctx.windows, ctx.spec
+        return _FromRegions.apply(
+            grad.full_tensor() if isinstance(grad, ShardTensor) else grad, ctx.regions, ctx.spec
         ), None
 
 
-class _FromWindows(Function):
+class _FromRegions(Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, windows: ShardTensorSpec, spec: ShardTensorSpec) -> ShardTensor:
-        ctx.windows = windows
+    def forward(ctx: Any, local: Tensor, regions: ShardTensorSpec, spec: ShardTensorSpec) -> ShardTensor:
+        ctx.regions = regions
         with local_work():
-            return assemble(move_back(local.detach(), windows, spec), spec)
+            return assemble(move_back(local.detach(), regions, spec), spec)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _ToWindows.apply(grad, ctx.windows), None, None
+        return _ToRegions.apply(grad, ctx.regions), None, None
 
 
-def fetch_windows(tensor: Tensor, windows: ShardTensorSpec) -> Tensor:
+def fetch_regions(tensor: Tensor, regions: ShardTensorSpec) -> Tensor:
     """A plain copy of this rank's box under ``spec.with_parts(...)``. Differentiable: overlaps add up."""
     watch(tensor)
-    return _ToWindows.apply(tensor, windows)
+    return _ToRegions.apply(tensor, regions)
 
 
 def join_pieces(local: Tensor, spec: ShardTensorSpec, order: Sequence[int] | None = None) -> ShardTensor:

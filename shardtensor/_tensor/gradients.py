@@ -1,4 +1,4 @@
-"""Hooks that hand each gradient over in the form of its tensor: plain for plain, same cuts for a sharded leaf."""
+"""Hooks that give each gradient the layout of its tensor: plain for a plain one, the same cuts for a sharded leaf."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ class _FinishResult(_Hook):
 
 
 def _can_wait(grad: ShardTensor) -> bool:
-    """Whether finishing it takes communication, which this backward pass may put off."""
+    """Whether finishing a gradient takes communication that this backward pass may put off."""
     spec = grad._shards.spec
     return bool(spec.partial or spec.cut_axes) and spec.grid.size > 1 and _context.defers_sums()
 
@@ -111,7 +111,7 @@ def _only_accumulates(node: Any) -> bool:
 
 
 def _rearranged_leaves(node: Any) -> list[Any]:
-    """The nodes of the leaves of which a node's result is a rearrangement, if it is one."""
+    """If a node's result only rearranges some leaves, their nodes; or else an empty list."""
     if hasattr(node, "variable"):
         return [node] if type(node.variable) in (Tensor, nn.Parameter) else []
     if node is None or not _REARRANGEMENTS.fullmatch(node.name()):
@@ -140,7 +140,7 @@ def input_layout(grid: Grid, shape: Sequence[int]) -> ShardTensorSpec | None:
 
 
 def watch(tensor: Tensor) -> None:
-    """Add the hook, once. Autograd calls it with the sum of all uses, so the ranks reduce once."""
+    """Give a tensor its gradient hook, once. Autograd calls that with the sum of all uses, so the ranks reduce once."""
     if not tensor.requires_grad:
         return
     is_sharded = isinstance(tensor, ShardTensor)
@@ -176,7 +176,7 @@ def watch(tensor: Tensor) -> None:
 
 @wrappers.not_compiled
 def watch_parameters(module: nn.Module, _: object = None) -> None:
-    """Add the hooks up front, for code that bypasses dispatch."""
+    """Give a module's parameters their hooks up front, for code that bypasses dispatch."""
     for parameter in module.parameters():
         if not isinstance(parameter, DTensor):
             watch(parameter)

@@ -68,7 +68,7 @@ def spec_of(tensor: Tensor, grid: Grid) -> ShardTensorSpec:
 
 
 def fetch(tensor: Tensor, spec: ShardTensorSpec, order: Sequence[int] | None = None, turn: object = None) -> Tensor:
-    """This rank's shard of ``tensor`` under ``spec``; only to be read.
+    """This rank's shard of ``tensor`` under ``spec``. Do not write to it.
 
     If it has to be assembled, ``order`` lists its dims from outermost in memory. A loop that fetches
     the same thing on every turn passes a ``turn`` that differs each time, and the data moves once.
@@ -99,7 +99,7 @@ def allocate(spec: ShardTensorSpec, factory: Callable[..., Tensor], like: Tensor
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """The whole of a tensor as a plain one; only to be read."""
+    """The whole of a tensor as a plain one. Do not write to it."""
     if not isinstance(tensor, ShardTensor):
         return tensor
     spec = tensor._shards.spec

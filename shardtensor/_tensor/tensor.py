@@ -59,7 +59,7 @@ def implements(name: str) -> Callable[[F], F]:
 
 
 class ShardTensor(Tiles, Tensor):
-    """A tensor whose elements are spread over a mesh, in pieces of any size.
+    """A tensor whose elements are spread over a mesh, in shards of any size.
 
     It has the shape, strides and values of the unsharded tensor, and ordinary PyTorch works on it.
     Every rank of the mesh must run the same operations in the same order. Make one with
@@ -90,11 +90,11 @@ class ShardTensor(Tiles, Tensor):
         sharding_shapes: str | dict[int, Sequence[Sequence[int]]] = "infer",
         global_shape: Sequence[int] | None = None,
     ) -> ShardTensor:
-        """Join each rank's piece into one tensor that shares their memory. Differentiable.
+        """Join each rank's shard into one tensor that shares their memory. Differentiable.
 
         ``sharding_shapes`` is ``"infer"`` (the ranks compare shapes), ``"chunk"`` (the cuts of
         ``torch.chunk``, which needs ``global_shape``), or a dict from each sharded mesh axis to the
-        shapes of the pieces along it. Pieces that do not fit together raise on every rank.
+        shapes of the shards along it. Pieces that do not fit together raise on every rank.
         """
         return implementation.from_local(local, mesh, placements, sharding_shapes, global_shape)
 
@@ -111,9 +111,9 @@ class ShardTensor(Tiles, Tensor):
 
     @never_compiled
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
-        """This rank's piece. Differentiable.
+        """This rank's shard. Differentiable.
 
-        The gradient is taken to be laid out as this tensor is. If replicas use their pieces in
+        The gradient is taken to be laid out as this tensor is. If replicas use their shards in
         different ways, so that their gradients must be added, say ``Partial()`` in ``grad_placements``.
         """
         return implementation.to_local(self, grad_placements)
@@ -141,7 +141,7 @@ class ShardTensor(Tiles, Tensor):
 
     @property
     def spec(self) -> ShardTensorSpec:
-        """Every rank's cuts."""
+        """The tensor's layout on every rank."""
         shards = self._shards
         return shards.spec if shards.declared_partial else shards.spec.summed
 
@@ -157,7 +157,7 @@ class ShardTensor(Tiles, Tensor):
 
     @never_compiled
     def offsets(self, mesh_dim: int | None = None) -> tuple[int, ...] | int:
-        """For each mesh axis, or for one, the global index at which this rank's piece starts in the dim it cuts."""
+        """For each mesh axis, or for one, the global index at which this rank's shard starts in the dim it cuts."""
         spec = self.spec
         if any(isinstance(placement, Interleaved) for placement in spec.placements):
             raise ShardingError(f"A piece of {self} has no single offset. Call .redistribute() with Shard first.")
@@ -226,7 +226,7 @@ class ShardTensor(Tiles, Tensor):
 
     @property
     def _dynamo_static_indices(self) -> set[int]:
-        """Cuts are plain numbers, so each length has a graph of its own."""
+        """Tell the compiler that no dim is dynamic: cuts are plain numbers, so each length has its own graph."""
         return set(range(len(self._shards.strides)))
 
     def _stable_hash_for_caching(self) -> str:

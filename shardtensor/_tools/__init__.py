@@ -1,1 +1,1 @@
-"""`plan`, `verify`, `trace` and `doctor`."""
+"""``plan``, ``verify``, ``trace``, ``draw_layout`` and the memory meter."""

@@ -11,7 +11,7 @@ from shardtensor._tools.tables import outline
 
 
 def magnitude(tensor: Tensor) -> float:
-    """Of the largest finite value."""
+    """The largest finite absolute value."""
     return float(_widened(tensor).abs().nan_to_num(0, 0).max()) if tensor.numel() else 0.0
 
 
@@ -31,7 +31,7 @@ def relative_error(actual: Tensor | None, expected: Tensor | None, smallest_scal
 
 
 def explain(what: str, actual: Tensor | None, expected: Tensor | None) -> str:
-    """An indented line on the worst element."""
+    """An indented line that describes the worst element."""
     if actual is None or expected is None or outline(actual) != outline(expected):
         sharded, unsharded = ("missing" if tensor is None else outline(tensor) for tensor in (actual, expected))
         return f"  {what} is {sharded} sharded, and {unsharded} unsharded"

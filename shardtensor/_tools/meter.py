@@ -39,7 +39,7 @@ class Reading:
 
 
 def _bytes_written() -> dict[int, int]:
-    """To each of this process's TCP sockets, by inode."""
+    """The bytes written to each of this process's TCP sockets, by inode."""
     written = {}
     for fd in map(int, os.listdir("/proc/self/fd")):
         try:
@@ -65,7 +65,7 @@ def _gloo_is_working() -> bool:
 
 
 def _let_gloo_free_buffers() -> None:
-    """Its workers hold a collective's buffers for a moment after it has finished."""
+    """Wait for gloo's workers, which hold a collective's buffers for a moment after it has finished."""
     for _ in range(_MOST_WAITS):
         time.sleep(0.001)  # They need the GIL to free them.
         if not _gloo_is_working():
@@ -73,7 +73,7 @@ def _let_gloo_free_buffers() -> None:
 
 
 def _probe_level() -> None:
-    """A one-byte allocation reads the level."""
+    """Allocate one byte, so that the profiler records the memory in use."""
     _let_gloo_free_buffers()
     torch.UntypedStorage(1, device="cpu")
 

@@ -1,4 +1,4 @@
-"""Work done in backward belongs to the line that made its autograd node, not to the line that says ``backward``."""
+"""Attributing work in backward to the line that made its autograd node, not to the line that says ``backward``."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Origins:
         self._sites: list[Site] = []
 
     def note_op(self) -> None:
-        """Call it for each op below autograd, where its node exists already."""
+        """Note the line of an op. Call it below autograd, where the op's node exists already."""
         bound = _torch.next_node_number()
         if bound > (self._bounds[-1] if self._bounds else self._first) and not _torch.in_backward():
             self._bounds.append(bound)

@@ -46,13 +46,13 @@ Source = Name | str
 
 
 def copy_of(tensor: Tensor) -> Tensor:
-    """Whole, and on the CPU. Every rank must call it."""
+    """A copy of the whole tensor, on the CPU. Every rank must call it."""
     with _context.local_work(), _torch.no_function_handlers(), torch.no_grad():
         return whole(tensor).detach().to("cpu", copy=True)
 
 
 class Recording(TorchFunctionMode):
-    """A function mode sees the calls as the user wrote them, before the library reroutes any."""
+    """A function mode that records the calls as the user wrote them, before the library reroutes any."""
 
     def __init__(self, model: nn.Module, leaves: dict[str, Tensor]) -> None:
         super().__init__()
@@ -123,7 +123,7 @@ class Recording(TorchFunctionMode):
 
 
 def _is_librarys_call() -> bool:
-    """As when an adapter stands in for a helper of the model's. The unsharded run makes no such call."""
+    """Whether the library made this call, as an adapter does. The unsharded run has no such call."""
     frame = sys._getframe(2)
     while frame.f_back and not is_ours(frame.f_code.co_filename) and not is_users(frame.f_code.co_filename):
         if frame.f_code.co_name == "forward":  # One of torch's own layers, whoever called it.

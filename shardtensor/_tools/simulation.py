@@ -32,7 +32,7 @@ class UnknownValue(ValueError):
 
 
 class Simulation(fakes.FastMode):
-    """Enter it below ``domain_parallel``, so that it sees each rank's own tensors."""
+    """The mode that counts memory. Enter it before ``domain_parallel``, so that it sees each rank's own tensors."""
 
     def __init__(self, assumed: Mapping[str, Any]) -> None:
         super().__init__()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], numbers: Sequence[int] = ()) -> str:
-    """The columns in ``numbers`` are set flush right."""
+    """Rows as aligned text. The columns in ``numbers`` are set flush right."""
     cells = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = (

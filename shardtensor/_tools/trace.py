@@ -98,7 +98,7 @@ class _TraceMode(_torch.TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Without this, tracing would turn ``torch.compile`` off."""
+        """Keep ``torch.compile`` on under this mode."""
         return True
 
     @never_compiled

@@ -1,4 +1,4 @@
-"""``verify``: run a model sharded and unsharded, and find where the two part."""
+"""``verify``: run a model sharded and unsharded, and find where the two first differ."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def verify(
     step: Step | None = None,
     tolerance: float | None = None,
 ) -> Verification:
-    """Run copies of a model sharded and unsharded, and name the first module and op at which they part.
+    """Run copies of a model sharded and unsharded, and name the first module and op at which they differ.
 
     Use a small sample: each rank also runs the whole of it, and after a mismatch keeps every intermediate value.
 
@@ -200,7 +200,7 @@ def _gradient_floor(run: _Run) -> float:
 
 
 def _is_shared(name: Name, actual: _Run, expected: _Run) -> bool:
-    """An adapter may run a loop of the model's in other turns or shapes, which cannot be compared one by one."""
+    """Whether both runs made this call alike. An adapter may split a loop of the model's in another way."""
     ours, theirs = actual.recording, expected.recording
     if name not in ours.values or name not in theirs.values or ours.calls[name.place] != theirs.calls[name.place]:
         return False

@@ -13,7 +13,7 @@ Step = Callable[[Any, Any], Any]
 
 
 def call_model(model: nn.Module, sample: Any) -> Any:
-    """The default step."""
+    """The default step: call the model with the sample as its arguments."""
     if isinstance(sample, Mapping):
         return model(**sample)
     return model(*sample) if isinstance(sample, list | tuple) else model(sample)

@@ -56,7 +56,7 @@ def existing_group(ranks: Sequence[int]) -> dist.ProcessGroup | None:
 
 @contextmanager
 def lazy_conjugation() -> Iterator[None]:
-    """Python dispatch turns off the keys that honour ``conj()``, on which some kernels rely internally."""
+    """A scope in which kernels honour ``conj()`` again. Python dispatch turns that off, and some rely on it."""
     guard = torch._C._SetExcludeDispatchKeyGuard
     with guard(DispatchKey.Conjugate, False), guard(DispatchKey.Negative, False):
         yield
@@ -67,7 +67,7 @@ def in_backward() -> bool:
 
 
 def next_node_number() -> int:
-    """Autograd numbers its nodes in the order in which they are made."""
+    """The number that the next autograd node will get. Nodes are numbered in the order in which they are made."""
     return torch.autograd._get_sequence_nr()
 
 
@@ -76,7 +76,7 @@ def node_number(node: Any) -> int:
 
 
 def checkpoint_region() -> object:
-    """Something that differs between regions of activation checkpointing, and is None outside them."""
+    """An object that identifies the running activation checkpoint, or None outside any."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks and hooks[0]
 

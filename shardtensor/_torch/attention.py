@@ -1,4 +1,4 @@
-"""Torch's fused attention kernels with their log-sum-exp, which the public function keeps to itself.
+"""Torch's fused attention kernels with their log-sum-exp, which the public function does not return.
 
 Tensors are ``[B, H, L, D]``. A bias is broadcast by its strides. Causal calls are square, as the kernels differ in
 the corner at which they would start the diagonal.
@@ -46,7 +46,7 @@ def fused_attention_backward(
     result: Tensor,
     lse: Tensor,
 ) -> tuple[Tensor, ...]:
-    """These keys' terms of the gradients of ``q, k, v``. ``result`` and ``lse`` may cover other keys too."""
+    """What these keys add to the gradients of ``q, k, v``. ``result`` and ``lse`` may cover other keys too."""
     result = result.transpose(1, 2).contiguous().transpose(1, 2)  # The kernels expect it as they would have left it.
     if q.is_cpu:
         backward = aten._scaled_dot_product_flash_attention_for_cpu_backward

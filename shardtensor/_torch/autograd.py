@@ -78,7 +78,7 @@ def is_new_checkpoint() -> bool:
 
 
 def may_be_stale(tensor: Tensor) -> bool:
-    """Whether it is a view that was written to. Asking for its ``grad_fn`` or ``is_leaf`` may then replay it."""
+    """Whether a tensor is a view that was written to. Asking for its ``grad_fn`` or ``is_leaf`` may replay it."""
     return tensor._is_view() and tensor._base.requires_grad and tensor._version > 0  # type: ignore[union-attr]
 
 

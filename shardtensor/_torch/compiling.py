@@ -28,7 +28,7 @@ no_python_rewrites = torch._C._DisablePythonDispatcher
 
 
 def is_compiling() -> bool:
-    """Torch 2.11's own flag is off while the compiler runs a subclass on fake tensors."""
+    """Whether the compiler is at work. Torch 2.11's own flag is off while it runs a subclass on fake tensors."""
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
 
 
@@ -45,18 +45,18 @@ def never_compiled(function: F) -> F:
 
 
 def never_traced(package: str) -> None:
-    """A call into this package ends the graph that the compiler is reading from Python."""
+    """Make the compiler end its graph at any call into this package."""
     wrapt.register_post_import_hook(lambda rules: rules.add(package), "torch._dynamo.trace_rules")
 
 
 def keep_every_call(op: Any) -> None:
-    """The compiler then neither drops, merges nor repeats calls of this op, nor moves them into backward."""
+    """Stop the compiler from dropping, merging or repeating calls of this op, or moving them into backward."""
     _register_effectful_op(op._opoverload, _EffectType.ORDERED)
 
 
 @contextmanager
 def never_recomputed() -> Iterator[dict[str, Any]]:
-    """Ops recorded inside are exempt from checkpointing. It yields a dict that belongs to their graph."""
+    """A scope whose ops are exempt from checkpointing. It yields a dict that belongs to their graph."""
     if (mode := get_proxy_mode()) is None:
         yield {}
         return
@@ -74,7 +74,7 @@ def has_recorded_backward() -> bool:
 
 
 def keep_whole_under_ddp(tensor_type: type) -> None:
-    """Under DDP the compiler splits a graph at the buckets, and hands each piece a subclass's shard for the tensor."""
+    """Stop DDP from splitting graphs that take this subclass: it would hand the pieces a shard for the tensor."""
 
     def compile_whole(split: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
         is_ours = any(isinstance(each, tensor_type) for each in args[1])

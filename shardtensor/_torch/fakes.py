@@ -37,7 +37,7 @@ _VIEWS |= {op.default for op in (aten.permute, aten.unsqueeze, aten.view, aten._
 
 @contextmanager
 def fake_tensors() -> Iterator[None]:
-    """New tensors have no data, and real ones are read as if they had none."""
+    """A scope in which new tensors have no data, and real ones are read as if they had none."""
     # The library tries calls that may fail, and the mode would log each with a traceback.
     log = logging.getLogger(FakeTensor.__module__)
     log.disabled, was_disabled = True, log.disabled
@@ -60,7 +60,7 @@ def fake_world(rank: int, size: int) -> Iterator[None]:
 
 
 class FastMode(TorchDispatchMode):
-    """A mode above the fake one, which at 64 ranks would take minutes. Most ops here skip it."""
+    """A mode that answers most ops without torch's fake mode, which would take minutes at 64 ranks."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -115,7 +115,7 @@ class FastMode(TorchDispatchMode):
 
 
 def _key(value: Any) -> Any:
-    """It raises ``TypeError`` for a tensor that has values."""
+    """The cache key of an argument. It raises ``TypeError`` for a tensor that has values."""
     if isinstance(value, Tensor):
         if not isinstance(value, FakeTensor) or value.constant is not None or value.layout != torch.strided:
             raise TypeError

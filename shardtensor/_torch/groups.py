@@ -35,7 +35,7 @@ def set_timeouts(timeout: timedelta) -> None:
 
 
 def default_timeout() -> float:
-    """The default group's, in seconds."""
+    """The default process group's timeout, in seconds."""
     group: Any = dist.group.WORLD
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
     return getattr(options, "_timeout", dist.constants.default_pg_timeout).total_seconds()
@@ -56,18 +56,18 @@ class Flight(NamedTuple):
 
     @property
     def stack(self) -> list[tuple[str, int, str]]:
-        """(file, line, function), innermost first."""
+        """The callers as (file, line, function), innermost first."""
         return [(frame["filename"], frame["line"], frame["name"]) for frame in self.frames]
 
 
 def _dumps(collectives: bool, frames: bool) -> list[dict[str, Any]]:
-    """Gloo and NCCL each have a recorder."""
+    """The contents of the flight recorders. Gloo and NCCL each have one."""
     found = (getattr(torch._C._distributed_c10d, name, None) for name in ("_dump_fr_trace", "_dump_nccl_trace"))
     return [pickle.loads(dump(collectives, frames, False)) for dump in found if dump]
 
 
 def _last_completed(dump: dict[str, Any]) -> dict[int, int]:
-    """For each group that seems to have a collective under way."""
+    """The latest finished collective of each group that seems to have another under way."""
     return {
         int(group): int(status["last_completed_collective"])
         for group, status in dump.get("pg_status", {}).items()
@@ -76,7 +76,7 @@ def _last_completed(dump: dict[str, Any]) -> dict[int, int]:
 
 
 def may_be_waiting() -> bool:
-    """Far cheaper than ``flights``, but gloo's workers finish out of order, so it can be true of an idle rank."""
+    """Whether a collective may be pending. It is cheap, but can be true of an idle rank under gloo."""
     return any(map(_last_completed, _dumps(collectives=False, frames=False)))
 
 

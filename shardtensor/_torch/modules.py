@@ -37,7 +37,7 @@ def linear_style_layout(hook: Any) -> tuple[tuple[Placement, ...], DeviceMesh] |
 
 
 def allow_foreach(tensor_type: Any) -> None:
-    """One tensor of an unlisted type makes optimisers and gradient clipping take all the tensors one by one."""
+    """Let optimisers and gradient clipping keep their ``_foreach`` kernels when a tensor has this type."""
     for listed in (for_optimisers, for_clipping):
         if tensor_type not in listed:
             listed.append(tensor_type)

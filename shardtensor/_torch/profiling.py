@@ -1,4 +1,4 @@
-"""The private torch APIs behind ``bench``."""
+"""The private torch APIs behind the memory meter and ``bench``."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch._C._profiler import _EventType
 
 
 def count_cpu_memory_on_every_thread() -> None:
-    """The profiler is thread-local, and misses frees on a process group's threads. Linux only.
+    """Make the profiler see frees on a process group's threads too. Linux only.
 
     The flag stays on: a block freed while it is off would never leave the allocator's total.
     """
@@ -30,7 +30,7 @@ def _events(profiler: Any) -> Iterator[Any]:
 
 
 def cpu_allocations(profiler: Any) -> Iterator[tuple[int, int, int]]:
-    """The time and size of each, and the process's live bytes after it."""
+    """The time and size of each allocation, and the process's live bytes after it."""
     for event in (event for event in _events(profiler) if event.tag == _EventType.Allocation):
         fields = event.extra_fields
         if fields.device.type == "cpu" and fields.alloc_size > 0:
@@ -38,12 +38,12 @@ def cpu_allocations(profiler: Any) -> Iterator[tuple[int, int, int]]:
 
 
 def bytes_given_to_collectives(profiler: Any) -> int:
-    """The profiler must have recorded shapes."""
+    """The size of the collectives' inputs. The profiler must have recorded shapes."""
     calls = (e for e in _events(profiler) if e.tag == _EventType.TorchOp and e.name.startswith(("nccl:", "gloo:")))
     inputs = (each for call in calls for each in call.extra_fields.inputs if hasattr(each, "sizes"))
     return sum(math.prod(each.sizes) * each.dtype.itemsize for each in inputs)
 
 
 def compiled_whole(function: Callable[..., Any], backend: str = "inductor") -> Callable[..., Any]:
-    """As one graph, even if it is defined in this package, which the compiler otherwise skips."""
+    """Compile a function as one graph, even if it is in this package, which the compiler otherwise skips."""
     return torch.compile(torch._dynamo.dont_skip_tracing(function), backend=backend, fullgraph=True, dynamic=False)

@@ -30,7 +30,7 @@ def reduced_parameters(ddp: DistributedDataParallel) -> list[Tensor]:
 
 
 def is_tensor_parallel(parameter: Tensor) -> bool:
-    """DDP replaces a DTensor with its local piece, and marks that."""
+    """Whether a parameter is the local shard that DDP has put in the place of a DTensor."""
     return isinstance(parameter, DTensor) or hasattr(parameter, "_st_info")
 
 
@@ -99,7 +99,7 @@ class FsdpUnit:
 
     @property
     def syncs(self) -> bool:
-        """False while gradients are accumulated without communication."""
+        """Whether the unit reduces its gradients. It does not while they are accumulated without communication."""
         return self.group.reduce_grads and self.group.all_reduce_grads
 
     @property

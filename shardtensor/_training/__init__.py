@@ -1,1 +1,1 @@
-"""How parameters' gradients are summed over the domain: alone, under DDP and under FSDP2."""
+"""How parameters' gradients are summed over the domain mesh: alone, under DDP and under FSDP2."""

@@ -95,7 +95,7 @@ class Reducer:
 
 
 def holds(leaf: Tensor) -> bool:
-    """Whether a DDP has ever held it. Whether that DDP is still alive can depend on each rank's garbage collector."""
+    """Whether a DDP has ever held this leaf. Whether that DDP is still alive can depend on each rank's collector."""
     return _HELD in vars(leaf)
 
 
@@ -130,7 +130,7 @@ def _domain_of(tree: Any) -> Grid | None:
 
 
 def _on_new_submodule(ddp: nn.Module, name: str, module: nn.Module | None) -> None:
-    """DDP stores its module before it reads the parameters: the moment to hide the sharded ones from it."""
+    """Hide sharded parameters from a new DDP, which stores its module just before it reads them."""
     if isinstance(ddp, DistributedDataParallel) and name == "module" and module is not None and ddp not in _known:
         names = list(sharded_tensors(module, remove_duplicate=False))
         # One part of DDP spells the names of the top module's own parameters with a leading dot.

@@ -70,7 +70,7 @@ def reducer_of(leaf: Tensor) -> Reducer | None:
 
 
 def adopt_all(before_forward: Callable[[nn.Module, Any], None]) -> None:
-    """Hook every FSDP module that is new. ``fully_shard`` tells nobody, and may come before or after ``prepare``."""
+    """Hook every new FSDP module. ``fully_shard`` has no callback, and may come before or after ``prepare``."""
     for module in wrappers.fsdp_modules():
         if before_forward not in modules.hook_tables(module)[0].values():
             module.register_forward_pre_hook(before_forward)

@@ -95,7 +95,7 @@ class _Hooks:
             _give_back(loan)
 
     def reset(self) -> None:
-        """Torch runs no hook after a KeyboardInterrupt, so calls may have been left open."""
+        """End the calls that were left open, as torch runs no hook after a KeyboardInterrupt."""
         while self.calls:
             self.leave()
 

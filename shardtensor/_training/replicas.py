@@ -1,6 +1,6 @@
 """Parameters that are themselves sharded on the domain, such as a position table.
 
-DDP and FSDP2 cannot hold them. Their gradients are averaged here, over the ranks that hold the same piece.
+DDP and FSDP2 cannot hold them. Their gradients are averaged here, over the ranks that hold the same shard.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def on_backward_through(outputs: Any, hook: Callable[[], None]) -> None:
 
 
 class Replicas:
-    """A module's sharded tensors, and for each, the ranks of the wrapper that hold the same piece."""
+    """A module's sharded tensors, and for each, the ranks of the wrapper that hold the same shard."""
 
     def __init__(
         self, tensors: Mapping[str, ShardTensor], wrapper: Grid, syncs: Callable[[], bool] = lambda: True

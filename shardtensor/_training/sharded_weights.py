@@ -76,7 +76,7 @@ def _drop_weights(module: nn.Module, *_: object) -> None:
 
 
 def _refuse_nesting(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """``DTensor.from_local`` has no override of its own, but takes this view of the tensor that it wraps."""
+    """Refuse a ShardTensor in ``DTensor.from_local``, which has no override of its own but takes this view."""
     if len(args) == 2 and args[0] is args[1] and called_from(_DTENSOR_PACKAGE, depth=5):
         raise ShardingError(
             "A ShardTensor cannot be the local piece of a DTensor. If it is the input of a tensor parallel layer, "

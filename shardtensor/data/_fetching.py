@@ -105,7 +105,7 @@ def slice_batch(policy: Policy, at: Coordinate, batch: Any, what: str) -> Slices
 
 
 class _Stack:
-    """Arrays along a new first dim. Slicing it reads only that slice of each."""
+    """Arrays stacked along a new first dim. Slicing it reads only that slice of each."""
 
     def __init__(self, arrays: Sequence[Any], name: str) -> None:
         if len(shapes := {tuple(array.shape) for array in arrays}) > 1:

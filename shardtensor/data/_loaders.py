@@ -48,7 +48,7 @@ class _Loader:
         return getattr(self.loader, "sampler", None)
 
     def _batches(self, finish: Callable[[Any, str], Any], lazily: bool = False) -> Iterator[Any]:
-        """This rank's own reading. All that can fail happens within ``next``."""
+        """The batches that this rank reads itself. All that can fail happens within ``next``."""
         self._check_sampler()
         if isinstance(self.loader, DataLoader) and self._in_workers is None:  # Kept, for persistent workers.
             self._in_workers = finishing(self.loader, finish, lazily)

@@ -34,7 +34,7 @@ def is_sliceable(value: Any) -> bool:
 
 
 def read_box(array: Any, box: tuple[slice, ...]) -> Tensor:
-    """A copy that is dense, writable and in this machine's byte order, as a memory map need not be."""
+    """Copy a box of an array. Unlike a memory map, the copy is dense, writable and in this machine's byte order."""
     shape = tuple(side.stop - side.start for side in box)
     # Not every library takes an empty slice.
     values = np.empty(shape, array.dtype) if 0 in shape and isinstance(array.dtype, np.dtype) else array[box]
@@ -109,7 +109,7 @@ class Slices(NamedTuple):
 
 
 def slice_sample(sample: Any, policy: Policy, at: Coordinate) -> Slices:
-    """This step sends nothing, and needs no process group."""
+    """Read one rank's slices of a sample. This sends nothing, and needs no process group."""
     outline, arrays = policy.outline(sample, is_sliceable)
     pieces, facts = [], []
     for leaf in leaves(pickle.loads(outline)):

@@ -139,7 +139,8 @@ def test_parameters_are_never_born_sharded(ranks):
             model = build()
             result = model(x)
             for _ in range(3):
-                model.extra = nn.Parameter(torch.randn(512, 512) * 0.02)
+                model.extra = extra = nn.Parameter(torch.randn(512, 512) * 0.02)
+                assert model.extra is extra
                 assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
             model.table = nn.Parameter(x.clone())
         assert model.table.placements == x.placements

@@ -107,7 +107,7 @@ def _on_ranks(function: Callable[[], T], mesh: Mesh) -> T:
 
 
 def _results(jobs: Sequence[Job], settings: Settings) -> dict[Job, Result]:
-    """If the ranks die, as they may for want of memory, each half of the jobs gets new ones."""
+    """Run the jobs. If the ranks die, as they may for want of memory, each half of the jobs gets new ones."""
     try:
         return dict(zip(jobs, _on_ranks(functools.partial(run_jobs, jobs, settings), jobs[0].mesh), strict=True))
     except Exception as error:

@@ -28,7 +28,7 @@ class TriangleMultiplication(nn.Module):
 
 
 class GatedAttention(nn.Module):
-    """Over the last dim but one, with a bias from the pair."""
+    """Attention over the last dim but one, with a bias from the pair tensor."""
 
     def __init__(self, width: int, pair_width: int) -> None:
         super().__init__()

@@ -45,7 +45,7 @@ class Job(NamedTuple):
 
 
 class Result(NamedTuple):
-    """Of the worst rank. A figure that could not be had is None."""
+    """The figures of the worst rank. One that could not be measured is None."""
 
     seconds: float | None = None
     peak: int | None = None
@@ -56,7 +56,7 @@ class Result(NamedTuple):
 
 
 class Rates(NamedTuple):
-    """Per second and rank, while all ranks work."""
+    """The machine's rates per second and rank, while all ranks work."""
 
     operations: float
     bytes: float | None
@@ -90,7 +90,7 @@ def _with_gradients(job: Job, ready: Ready) -> Ready:
 
 
 def operations(job: Job, settings: Settings) -> int:
-    """Of the products and convolutions in the unsharded layer."""
+    """The floating-point operations of the products and convolutions in the unsharded layer."""
     with torch.device("meta"):
         module, inputs = _set_up(job, settings, torch.device("meta"))
     ready = _with_gradients(job, Ready(module, [tensor for tensor, _ in inputs.values()]))

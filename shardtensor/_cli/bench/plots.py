@@ -13,7 +13,7 @@ _PANELS = {"seconds": ("Time (ms)", 1e-3), "peak": ("Peak per rank (MiB)", 2**20
 
 
 def draw_scaling(report: Report, path: Path) -> None:
-    """Of the passes with backward. Needs matplotlib."""
+    """Plot the jobs that include backward. It needs matplotlib."""
     from matplotlib.figure import Figure
 
     jobs = [job for job in report.results if job.backward and job.contender in (OURS, PLAIN) and not report.fault(job)]

@@ -24,12 +24,12 @@ class Trial(NamedTuple):
 
 
 def _pattern(rank: int, count: int, device: torch.device) -> Tensor:
-    """Small whole numbers, so that sums are exact in any order."""
+    """Test data of small whole numbers, so that sums are exact in any order."""
     return (torch.arange(count, device=device) * (rank + 1) % 251).float()
 
 
 def _all_to_all(rank: int, size: int, each: int, device: torch.device) -> Trial:
-    """Uneven, with an empty piece, as the library's are."""
+    """An uneven all-to-all with an empty piece, like those of the library."""
     sent = [0 if peer == rank else each + peer for peer in range(size)]
     received = [0 if peer == rank else each + rank for peer in range(size)]
     ours = torch.cat([_pattern(rank * size + peer, count, device) for peer, count in enumerate(sent)])

@@ -95,7 +95,7 @@ def _by_value(*ours: T) -> dict[T, list[int]]:
 
 
 def _findings(meshes: Meshes, nbytes: int) -> Iterator[Finding]:
-    """The same on every rank."""
+    """The findings of all ranks. Every rank gets the same."""
     device = meshes.device
     for (host, kind), ranks in _by_value((socket.gethostname(), machine.describe_device(device))).items():
         yield Finding("devices", OK, f"{name_ranks(ranks)} on {host}: {kind}, over {dist.get_backend()}")

@@ -74,7 +74,7 @@ def hazards(root: Path = Path("/")) -> list[Finding]:
 
 
 def _is_running(name: str, root: Path) -> bool:
-    """The kernel keeps 15 letters of a name."""
+    """Whether a program of this name is running. The kernel keeps only 15 letters of a name."""
     for file in root.glob("proc/[0-9]*/comm"):
         with suppress(OSError):
             if file.read_text().strip() == name:

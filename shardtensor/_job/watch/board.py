@@ -43,7 +43,7 @@ class Board:
         self._writer.set(f"notice/{self._writer.add('notices', 1)}", f"{kind} {self.rank}")
 
     def notices(self) -> Iterator[tuple[str, int]]:
-        """Each kind and sender, as they come. It raises if the store is lost."""
+        """Yield each notice's kind and sender as it comes. It raises if the store is lost."""
         for number in itertools.count(1):
             while not self._has_come(key := f"notice/{number}"):
                 pass
@@ -64,7 +64,7 @@ class Board:
         self._writer.set(f"statement/{self.rank}", statement.encode())
 
     def statements(self, ranks: Iterable[int]) -> dict[int, Statement]:
-        """Of those of the ranks that have made one."""
+        """The statements of those of these ranks that have made one."""
         keys = {rank: f"statement/{rank}" for rank in ranks}
         return {rank: Statement.decode(self._writer.get(k)) for rank, k in keys.items() if self._writer.check([k])}
 
@@ -75,7 +75,7 @@ class Board:
         return self._writer.get("verdict").decode() if self._writer.check(["verdict"]) else None
 
     def propose(self, verdict: str) -> str:
-        """The verdict that holds: the first one proposed."""
+        """Propose a verdict, and return the one that holds: the first that any rank proposed."""
         return self._writer.compare_set("verdict", "", verdict).decode()
 
     def sign_off(self) -> None:

@@ -1,4 +1,4 @@
-"""What the kernel knows about the job's other ranks on this machine. Only Linux tells."""
+"""What the kernel knows about the job's other ranks on this machine. It works on Linux only."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Process(NamedTuple):
         return Process("", os.getpid(), "")
 
     def fate(self) -> str | None:
-        """None if it is running, or is out of sight."""
+        """How the process has stopped or ended; None if it is running or cannot be seen."""
         if not self.machine or self.machine != Process.current().machine:
             return None
         try:
@@ -47,7 +47,7 @@ class Process(NamedTuple):
         return STOPPED if status[_STATE] == "T" else None
 
     def end_if_stopped(self) -> None:
-        """It cannot hear that the job is over, and would hold its GPU for ever."""
+        """Kill the process if it is suspended: it cannot learn that the job is over, and would keep its GPU."""
         if self.fate() == STOPPED:
             with suppress(OSError):
                 os.kill(self.pid, signal.SIGTERM)

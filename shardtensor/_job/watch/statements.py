@@ -1,4 +1,4 @@
-"""What a rank says of itself when it leaves the job, or when the job is stuck."""
+"""A statement: a rank's report of where it is, when it leaves the job or when the job is stuck."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def make_statement(state: str, since_ns: int, detail: str | None = None, has_failed: bool = False) -> Statement:
-    """``has_failed`` says that a collective has just ended in an error, so that it is no longer pending."""
+    """This rank's statement. ``has_failed`` says that its latest collective raised, and so is no longer pending."""
     frame = main_thread_frame()
     here = frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
     flights = [flight for flight in groups.flights(frames=True) if flight.started_ns >= since_ns]

@@ -1,4 +1,4 @@
-"""From what the ranks say, and which of them say nothing, to the cause of a stuck job."""
+"""A verdict: the cause of a stuck job, worked out from the ranks' statements and from which ranks gave none."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _REMEDIES = {
 
 
 def judge(statements: Mapping[int, Statement], absent: Mapping[int, str]) -> str:
-    """The cause on the first line, then where the ranks wait, then the remedy."""
+    """The verdict as text: the cause on the first line, then where the ranks wait, then the remedy."""
     waits = {rank: statement.wait for rank, statement in statements.items() if statement.wait}
     waiting = who_is_where({rank: f"waiting in {wait.site}" for rank, wait in waits.items()})
 

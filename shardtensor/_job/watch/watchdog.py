@@ -1,6 +1,6 @@
 """Two threads on each rank: one watches its collectives in the flight recorder, and one answers the other ranks.
 
-A rank whose collective fails or is about to time out holds an inquest. Every rank says where it is, the first verdict
+A rank whose collective fails or is about to time out starts a diagnosis. Every rank says where it is, the first verdict
 holds for all, and all of them stop.
 """
 
@@ -31,7 +31,7 @@ from shardtensor._torch import groups
 _ANSWER = 4.0
 #: Seconds for which a collective may still be pending once some rank has raised.
 _AFTER_ERROR = 2.0
-_INQUEST, _VERDICT = "inquest", "verdict"
+_DIAGNOSIS, _VERDICT = "diagnosis", "verdict"
 _LOST_PEER = re.compile(
     r"gloo.*(Timed out|Connection|Read error|pair closure|Socket|Broken pipe)"
     r"|ncclRemoteError|NCCL communicator was aborted|collective operation timeout"
@@ -44,7 +44,7 @@ def announce(verdict: str) -> None:
 
 
 def _lead(timeout: float) -> float:
-    """How long before the backend's timeout the inquest begins: NCCL's ends the process without a word from us."""
+    """Seconds before the backend's timeout at which the diagnosis begins, since NCCL's timeout ends the process."""
     return min(timeout / 4, 2 * _ANSWER)
 
 
@@ -111,7 +111,7 @@ class Watchdog:
     def _answer_notices(self) -> None:
         board, verdict = self._board, None
         for kind, sender in board.notices():
-            if kind == _INQUEST and not self.has_left:
+            if kind == _DIAGNOSIS and not self.has_left:
                 board.publish(self._statement())
             elif kind == _VERDICT:
                 verdict = board.verdict()
@@ -168,17 +168,17 @@ class Watchdog:
             # Looked at first: a launcher that has seen one rank die soon ends the others.
             absent, outcome = self._absent(), list[str]()
             if self._has_board and board.host not in absent:
-                _in_thread(lambda: outcome.append(self._hold_inquest(absent))).join(2 * _ANSWER)
+                _in_thread(lambda: outcome.append(self._diagnose(absent))).join(2 * _ANSWER)
             if not outcome:
                 self._has_board = False
                 lost = {} if absent or (board.host or 0) in self._statements else {board.host or 0: SILENT}
                 outcome.append(judge(dict(self._statements), absent | lost))
             self._accept(outcome[0])
 
-    def _hold_inquest(self, absent: dict[int, str]) -> str:
+    def _diagnose(self, absent: dict[int, str]) -> str:
         board, deadline = self._board, time.monotonic() + _ANSWER
-        if board.is_first_to(_INQUEST):
-            board.post(_INQUEST)
+        if board.is_first_to(_DIAGNOSIS):
+            board.post(_DIAGNOSIS)
         while not (verdict := board.verdict()):
             self._statements |= board.statements(set(range(board.size)) - set(self._statements))
             missing = set(range(board.size)) - set(self._statements)
