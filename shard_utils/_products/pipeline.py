@@ -17,6 +17,7 @@ from torch import Tensor
 from shard_utils._products.schedules import Product, Schedule, stages_for
 from shardtensor._communication.movement import start_move, traffic
 from shardtensor._layout.cuts import Cut
+from shardtensor._layout.plans import cached_plan
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.local import assemble, fetch, spec_of
 
@@ -125,7 +126,7 @@ def finish(waits: list[Wait]) -> list[Tensor]:
     return [waits.pop(0)() for _ in range(len(waits))]
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_plan
 def pipeline(product: Product, plan: Schedule, left: ShardTensorSpec, right: ShardTensorSpec) -> Pipeline | None:
     """The schedule in stages, if it cuts a dim that the operands and the result all have whole."""
     homes, specs = (left, right, plan.target), (plan.left, plan.right, plan.out)

@@ -123,7 +123,7 @@ def _rearranged_leaves(node: Any) -> list[Any]:
 def note_layout(tensor: Tensor) -> None:
     """Keep a tensor's layout on its autograd node, for ``input_layout`` to find in backward."""
     if isinstance(tensor, ShardTensor) and torch.is_grad_enabled() and (node := tensor.grad_fn) is not None:
-        node.metadata[_LAYOUT, tensor.output_nr] = tensor._shards.spec
+        node.metadata[_LAYOUT, tensor.output_nr] = tensor._shards.spec  # type: ignore[index]
 
 
 def input_layout(grid: Grid, shape: Sequence[int]) -> ShardTensorSpec | None:

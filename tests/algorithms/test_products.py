@@ -9,8 +9,8 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import shard_utils
-from shard_utils._products import pipeline as _pipeline
 from shard_utils._products import schedules as _schedules
+from shardtensor._layout.plans import plans
 from shardtensor.testing import Sharded
 from tests.meter import meter
 from tests.samples import collectives, line, pair, randn, scattered, single
@@ -156,13 +156,12 @@ def test_a_loop_that_stops_early_keeps_nothing_once_its_operands_are_gone(ranks)
 
 @contextlib.contextmanager
 def small_stages():
-    caches = _schedules._schedule, _pipeline.pipeline
     try:
         with mock.patch.object(_schedules, "_SMALLEST_STAGE", 8):
-            [cache.cache_clear() for cache in caches]
+            plans.clear()
             yield
     finally:
-        [cache.cache_clear() for cache in caches]
+        plans.clear()
 
 
 def with_second_derivative(a, b):
