@@ -44,6 +44,6 @@ docs: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt tests/requirements-no-deps.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q -c constraints.txt $(TORCH) -e ".[dev]"
-	$(BIN)/python -m pip install -q --no-deps -r tests/requirements-no-deps.txt
+	$(BIN)/python -m pip install -q --no-deps --ignore-requires-python -r tests/requirements-no-deps.txt
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pip install -q --no-deps --no-build-isolation natten==0.21.7
 	touch $@

@@ -5,10 +5,11 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 import shardtensor as st
-from shardtensor._cli.fold.fasta import Chain
 from shardtensor._cli.fold.model import check_weights, load_model
 from shardtensor._cli.fold.placement import place
 from shardtensor._cli.fold.run import fold_sharded
+from shardtensor._cli.fold.settings import Settings
+from tests.fold.samples import features_of
 
 CPU = torch.device("cpu")
 
@@ -28,7 +29,8 @@ def fold_in_bf16_with_a_sharded_language_model():
     place(model, meshes.device, offload_lm=False, shard_lm=True)
     for layer in model.folding_trunk.layers:
         layer.register_forward_hook(lambda _, __, pair: dtypes.add((type(pair), pair.dtype)))
-    fold_sharded(st.prepare(model, meshes.domain), [Chain("A", "", "MKTAYIA")], meshes.domain, seed=0, samples=1)
+    features = features_of("MKTAYIA")[1] if dist.get_rank() == 0 else None
+    list(fold_sharded(st.prepare(model, meshes.domain), features, meshes.domain, Settings(seeds=(0,), steps=2)))
     matrices = [weight for weight in model.esmc.layers.parameters() if weight.ndim > 1]
     assert dtypes == {(st.ShardTensor, torch.bfloat16)}
     assert all(isinstance(weight, DTensor) for weight in matrices)

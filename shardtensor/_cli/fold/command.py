@@ -1,12 +1,12 @@
-"""The steps of ``shardtensor fold``: check, start the ranks or join them, fold, write, report."""
+"""The steps of ``shardtensor fold``: check the inputs, start the ranks or join them, and fold one job after another."""
 
 from __future__ import annotations
 
 import signal
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,144 +14,165 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 import shardtensor as st
-from shardtensor._cli.fold import memory
-from shardtensor._cli.fold.errors import FoldError, on_all_ranks, require_libraries
-from shardtensor._cli.fold.fasta import Chain, looks_like_dna, read_fasta
-from shardtensor._cli.fold.model import DEMO_NOTICE, check_weights, load_model
-from shardtensor._cli.fold.outputs import check_output, picture_path, write_outputs
+from shardtensor._cli.fold.errors import FoldError, complain, counted, on_all_ranks, on_first_rank, require_libraries
+from shardtensor._cli.fold.fold_job import fold_job
+from shardtensor._cli.fold.jobs import Job, Planner, list_files
+from shardtensor._cli.fold.model import DEMO_NOTICE, DTYPES, check_weights, load_model
+from shardtensor._cli.fold.outputs.destination import prepare_output
 from shardtensor._cli.fold.placement import place
-from shardtensor._cli.fold.prediction import Prediction
-from shardtensor._cli.fold.progress import show_progress
-from shardtensor._cli.fold.run import fold_sharded
+from shardtensor._cli.fold.settings import Settings
 from shardtensor._job.launcher import _check_ranks, launch
-from shardtensor._job.startup import Meshes, _accelerator, _find_job, init_meshes
+from shardtensor._job.startup import _accelerator, _find_job
 
 
 @dataclass(frozen=True)
 class Request:
-    fasta: Path
-    out: Path
+    inputs: tuple[Path, ...]
+    out: Path | None
+    settings: Settings
     ranks: int | None
-    weights: str | None  # None for the demo model
-    dtype: torch.dtype
-    seed: int
-    samples: int | None
+    skip_done: bool
     offload_lm: bool
     shard_lm: bool
 
 
-@dataclass(frozen=True)
-class _Result:
-    prediction: Prediction
-    peaks: list[memory.Peak]
-    seconds: float
-
-
 def fold(request: Request) -> int:
     """Carry out the request, and return the exit status."""
-    job = _find_job()
+    started = _find_job()
     try:
-        if job.has_launcher:
-            return _fold_in_job(request, job.size)
-        _fold_locally(request)
-        return 0
+        with _exit_on_sigterm(), tempfile.TemporaryDirectory(prefix="shardtensor-") as scratch:
+            if started.has_launcher:
+                return _fold_as_one_rank(request, started.size, Path(scratch))
+            return _fold_locally(request, Path(scratch))
     except (FoldError, ChildProcessError, dist.DistNetworkError) as error:
-        _complain(error)
+        complain(error)
     except (RuntimeError, MemoryError) as error:
         # The CPU allocator's error has no class of its own.
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
             raise
         cause = str(error).partition("\n")[0]
-        advice = "Try more ranks, --dtype bf16, --offload-lm, --shard-lm or --samples 1."
-        _complain(f"Out of memory. {advice} ({cause or type(error).__name__})")
+        advice = "Try more ranks, --dtype bf16, --offload-lm, --shard-lm or fewer --alignment-rows."
+        complain(f"Out of memory. {advice} ({cause or type(error).__name__})")
     return 1
 
 
-def _fold_locally(request: Request) -> None:
+def make_mesh(ranks: int) -> tuple[DeviceMesh, torch.device]:
+    """The mesh on which every fold runs, and this rank's device."""
+    meshes = st.init_meshes(ranks)
+    # A job's domain of one rank is plain PyTorch, which would draw other random numbers for the seed.
+    mesh = meshes.domain if ranks > 1 else dist.init_device_mesh(meshes.device.type, (1,))
+    return mesh, meshes.device
+
+
+def _fold_locally(request: Request, scratch: Path) -> int:
     ranks = request.ranks or (torch.accelerator.device_count() if _accelerator() else 1)
     with _as_fold_error(ValueError):
         _check_ranks(ranks)
-    chains = _check(request, ranks)
-    with _exit_on_sigterm():
-        result = launch(partial(_fold_on_new_rank, request, chains), ranks)[0]
-    _finish(request, chains, result)
+    jobs, failures = _plan(request, scratch, lambda action: action())
+    with _drafts_removed(jobs):
+        if jobs:
+            failures += launch(partial(_fold_on_new_rank, request, jobs), ranks)[0]
+    return _exit_status(failures, len(jobs))
 
 
-def _fold_on_new_rank(request: Request, chains: list[Chain]) -> _Result | None:
-    return _fold_on_rank(request, chains, init_meshes(dist.get_world_size()))
+def _fold_on_new_rank(request: Request, jobs: list[Job]) -> int:
+    return _fold_jobs(request, jobs, *make_mesh(dist.get_world_size()))
 
 
-def _fold_in_job(request: Request, ranks: int) -> int:
-    """As one of the ranks that torchrun or srun started. Only rank 0 needs to see the input and the output folder."""
+def _fold_as_one_rank(request: Request, ranks: int, scratch: Path) -> int:
+    """Under torchrun or srun. Only rank 0 needs to see the inputs and the output folder."""
     with _as_fold_error(ValueError):
-        meshes = init_meshes(ranks)
-    first = dist.get_rank() == 0
+        mesh, device = make_mesh(ranks)
+    is_first = dist.get_rank() == 0
     try:
         if request.ranks not in (None, ranks):
             raise FoldError(f"--ranks is {request.ranks}, but torchrun or srun started {ranks}. Leave --ranks out.")
         on_all_ranks(require_libraries)
-        chains = [on_all_ranks(lambda: _check(request, ranks) if first else [])]
-        dist.broadcast_object_list(chains, src=0)
-        result = _fold_on_rank(request, chains[0], meshes)
-        on_all_ranks(lambda: _finish(request, chains[0], result))
+        jobs, failures = _plan(request, scratch, _from_first_rank)
+        with _drafts_removed(jobs if is_first else []):
+            if jobs:
+                failures += _fold_jobs(request, jobs, mesh, device)
+        status = _exit_status(failures, len(jobs)) if is_first else int(failures > 0)
     except FoldError as error:
-        if first:
-            _complain(error)
-        dist.barrier()  # torchrun ends every rank as soon as one fails, and could cut the message off
-        return 1
-    return 0
+        if is_first:
+            complain(error)
+        status = 1
+    dist.barrier()  # torchrun ends every rank as soon as one fails, and could cut a message off
+    return status
 
 
-def _check(request: Request, ranks: int) -> list[Chain]:
-    """All that can be found wrong without the weights, cheapest first."""
-    chains = read_fasta(request.fasta)
-    check_output(request.out)
+def _from_first_rank(action: Callable[[], Any]) -> Any:
+    result = [on_first_rank(action)]
+    dist.broadcast_object_list(result, src=0)
+    return result[0]
+
+
+def _plan(request: Request, scratch: Path, once: Callable[[Callable[[], Any]], Any]) -> tuple[list[Job], int]:
+    """Find all that can be found wrong without the weights. Return the jobs to fold, and how many are bad.
+
+    ``once`` runs an action in one process, and gives its result. Each file is an action, so that no rank waits long.
+    """
     require_libraries()
-    check_weights(request.weights)
-    for chain in chains:
-        if looks_like_dna(chain.sequence):
-            print(f"shardtensor: warning: chain {chain.name} looks like DNA, but is read as protein", file=sys.stderr)
-    size = f"{_count(sum(len(chain.sequence) for chain in chains), 'residue')} in {_count(len(chains), 'chain')}"
-    print(f"Folding {size} on {_count(ranks, 'rank')} with {request.weights or 'the demo model'}", flush=True)
-    return chains
+    files = once(partial(list_files, request.inputs))
+    out, is_folder = once(partial(prepare_output, request.out, len(files)))
+    planner = Planner(request.settings, out, is_folder, scratch)
+    for file in files:
+        once(partial(planner.read, file))
+    jobs, failures = once(lambda: (_to_fold(planner.jobs, request.skip_done), planner.failures))
+    if jobs:
+        once(partial(check_weights, request.settings.weights))
+    return jobs, failures
 
 
-def _fold_on_rank(request: Request, chains: list[Chain], meshes: Meshes) -> _Result | None:
-    model = on_all_ranks(partial(load_model, request.weights, request.dtype, torch.device("cpu")))
-    place(model, meshes.device, offload_lm=request.offload_lm, shard_lm=request.shard_lm)
-    # A job's domain of one rank would draw torch's own random numbers, and so give another structure for the seed.
-    mesh = meshes.domain if meshes.domain.size() > 1 else dist.init_device_mesh(meshes.device.type, (1,))
+def _to_fold(jobs: list[Job], skip_done: bool) -> list[Job]:
+    """Smallest first: running out of memory ends the run, and so costs no job that would have fitted."""
+    waiting = []
+    for job in jobs:
+        if skip_done and job.destination.holds(job.digest):
+            print(f"Skipping {job.source}, which is done in {job.destination.structure()}", flush=True)
+        else:
+            waiting.append(job)
+    return sorted(waiting, key=lambda job: job.tokens)
+
+
+def _fold_jobs(request: Request, jobs: list[Job], mesh: DeviceMesh, device: torch.device) -> int:
+    """Load the model once, fold every job, and return how many failed."""
+    weights, is_first = request.settings.weights, dist.get_rank() == 0
+    if is_first:
+        print(f"Loading {weights or 'the demo model'} on {counted(mesh.size(), 'rank')}", flush=True)
+    model = on_all_ranks(partial(load_model, weights, DTYPES[request.settings.dtype], torch.device("cpu")))
+    place(model, device, offload_lm=request.offload_lm, shard_lm=request.shard_lm)
     st.prepare(model, mesh)
-    meter, start = memory.MemoryMeter(meshes.device), time.monotonic()
-    with show_progress(model) if dist.get_rank() == 0 else nullcontext():
-        prediction = fold_sharded(model, chains, mesh, request.seed, request.samples)
-    peaks: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(peaks, meter.read())
-    return None if prediction is None else _Result(prediction, peaks, time.monotonic() - start)
-
-
-def _finish(request: Request, chains: list[Chain], result: _Result | None) -> None:
-    if result is None:  # on every rank but the first
-        return
-    prediction = result.prediction
-    write_outputs(request.out, chains, prediction, request.weights, request.seed)
-    interface = "" if prediction.iptm is None else f", ipTM {prediction.iptm:.3f}"
-    scores = f"mean pLDDT {prediction.atom_plddt.mean():.1f}, pTM {prediction.ptm:.3f}{interface}"
-    print(f"Folded in {result.seconds:.1f} s: {scores}")
-    print(memory.describe(result.peaks))
-    print(f"Wrote {request.out} and {picture_path(request.out)}", flush=True)
-    if request.weights is None:
+    failures = 0
+    for job in jobs:
+        try:
+            fold_job(model, job, mesh, device)
+        except FoldError as error:
+            failures += 1
+            if is_first:
+                complain(f"{job.source}: {error}")
+    if weights is None and is_first:
         print(DEMO_NOTICE, flush=True)
+    return failures
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+def _exit_status(failures: int, started: int) -> int:
+    if failures > 1 or (failures and started):
+        complain(f"{counted(failures, 'job')} could not be folded; the causes are above.")
+    return int(failures > 0)
 
 
-def _complain(message: object) -> None:
-    print(f"shardtensor: error: {message}", file=sys.stderr, flush=True)
+@contextmanager
+def _drafts_removed(jobs: list[Job]) -> Iterator[None]:
+    """A rank that is killed cannot do it for itself."""
+    try:
+        yield
+    finally:
+        for job in jobs:
+            job.destination.remove_drafts()
 
 
 @contextmanager
@@ -164,7 +185,7 @@ def _as_fold_error(kind: type[Exception]) -> Iterator[None]:
 
 @contextmanager
 def _exit_on_sigterm() -> Iterator[None]:
-    """Unwind instead of dying on the spot, so that the ranks are gone by the time this process is."""
+    """Unwind instead of dying on the spot, so that the ranks and the drafts are gone by the time this process is."""
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,13 @@ import torch
 
 from shardtensor._cli.fold.errors import INSTALL, FoldError
 
-DEFAULT_WEIGHTS = "biohub/ESMFold2"
+DEFAULT_WEIGHTS = "biohub/ESMFold2-hf"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 DEMO_NOTICE = "DEMO MODEL with random weights: the coordinates and confidences mean nothing."
 
 
 def check_weights(weights: str | None) -> None:
-    """Fail on a wrong name or folder, for the price of reading its configuration."""
+    """Fail on a wrong name, folder or layout, for the price of reading its configuration."""
     try:
         from transformers import EsmFold2Config, EsmFold2Model  # noqa: F401 - forked ranks inherit the import
     except ImportError as error:
@@ -33,6 +34,29 @@ def check_weights(weights: str | None) -> None:
         settings, _ = EsmFold2Config.get_config_dict(weights)
     if (kind := settings.get("model_type")) != EsmFold2Config.model_type:
         raise FoldError(f"{weights} holds a model of type {kind!r}, not ESMFold2.")
+    with _loading(weights):
+        # Biohub's own code keeps the language model in a checkpoint of its own, and calls its layers blocks.
+        trunk = (name for name in _tensor_names(weights) if not name.startswith("esmc."))
+        is_biohubs = not settings.get("esmc_config") or any(".blocks." in name for name in trunk)
+    if is_biohubs:
+        raise FoldError(
+            f"{weights} is in the layout of Biohub's own code, which transformers cannot load. "
+            f"Use weights that were converted for transformers, such as {DEFAULT_WEIGHTS}."
+        )
+
+
+def _tensor_names(weights: str) -> list[str]:
+    """Those that can be known without reading or downloading any tensor."""
+    from safetensors import safe_open
+    from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+    if (single := Path(weights, SAFE_WEIGHTS_NAME)).is_file():
+        with safe_open(single, "pt") as file:
+            return list(file.keys())
+    with suppress(OSError):  # There is no index.
+        if index := cached_file(weights, SAFE_WEIGHTS_INDEX_NAME):
+            return list(json.loads(Path(index).read_bytes())["weight_map"])
+    return []
 
 
 def load_model(weights: str | None, dtype: torch.dtype, device: torch.device) -> Any:

@@ -1,0 +1,64 @@
+"""Fold one job on all ranks, and write and report it on the first."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardtensor._cli.fold import memory
+from shardtensor._cli.fold.errors import complain, counted, on_first_rank
+from shardtensor._cli.fold.jobs import Job
+from shardtensor._cli.fold.outputs.files import Results
+from shardtensor._cli.fold.outputs.summary import Provenance
+from shardtensor._cli.fold.progress import show_progress
+from shardtensor._cli.fold.run import Sample, fold_sharded
+
+
+def fold_job(model: Any, job: Job, mesh: DeviceMesh, device: torch.device) -> None:
+    """Every rank calls it. A ``FoldError`` rises on all of them, and leaves them ready for the next job."""
+    features = results = None
+    progress: Any = nullcontext()
+    if dist.get_rank() == 0:
+        assembly, features = job.load()
+        if model.msa_encoder is None and features["msa"].shape[1] > 1:
+            warning = "these weights have no alignment encoder, so only the alignments' profiles are used."
+            complain(f"{job.source}: {warning}", "warning")
+            job = replace(job, warnings=(*job.warnings, warning))
+        provenance = Provenance(job.source, job.name, job.settings, mesh.size(), job.digest, job.warnings)
+        results = Results(job.destination, assembly, provenance)
+        progress = show_progress(model, job.settings, assembly.tokens, assembly.atoms)
+        size = f"{counted(assembly.tokens, 'token')} in {counted(len(assembly.chains), 'chain')}"
+        print(f"Folding {job.source}: {size}", flush=True)
+
+    meter, start = memory.MemoryMeter(device), time.monotonic()
+    with progress:
+        for sample in fold_sharded(model, features, mesh, job.settings):
+            on_first_rank(partial(_keep, results, sample))
+            del sample  # Its PAE matrix would outlive the next one's making.
+    peaks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(peaks, meter.read())
+    on_first_rank(partial(_finish, results, job, peaks, time.monotonic() - start))
+
+
+def _keep(results: Results | None, sample: Sample | None) -> None:
+    assert results is not None and sample is not None
+    results.add(*sample)
+
+
+def _finish(results: Results | None, job: Job, peaks: Sequence[memory.Peak], seconds: float) -> None:
+    assert results is not None
+    best, flaws = results.write()
+    interface = "" if best.iptm is None else f", ipTM {best.iptm:.3f}"
+    print(f"Folded in {seconds:.1f} s: mean pLDDT {best.plddt.mean():.1f}, pTM {best.ptm:.3f}{interface}")
+    print(memory.describe(peaks))
+    print(f"Wrote {job.destination.structure()}; {job.destination.summary} lists all files", flush=True)
+    if flaws.warning:
+        complain(f"{job.source}: {flaws.warning}", "warning")

@@ -1,0 +1,1 @@
+"""Readers that turn the input files of other folding tools into one description of a complex."""
