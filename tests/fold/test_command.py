@@ -177,7 +177,7 @@ def test_the_meter_sees_a_passing_peak_but_not_an_earlier_one():
     ("args", "message"),
     [
         (["absent.fasta"], "absent.fasta: cannot read the file"),
-        ([os.devnull], "holds no sequence"),
+        ([os.devnull], "the file is empty"),
         (["in.fasta", "--out", "x.pdb"], "must name a .cif file"),
         (["in.fasta", os.devnull, "--out", "x.cif"], "--out must name a folder"),
         ([".."], "holds no file that ends in .fasta"),

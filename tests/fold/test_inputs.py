@@ -46,6 +46,7 @@ FORMS = {
     "wrapped and blank lines": "\n\n>first\n\nMKT\nAYI\n\nAK\n\n>second é\nGS\nHMX\n\n",
     "spaces": "  > first \n MKTA YIAK\t\n>second\té\nGS\u00a0HM\u200bX \n",
     "stop codons": ">first\nMKTAYIAK*\n>second é\nGSHMX\n*\n",
+    "fenced": f"```fasta\n{CLEAN}```\n",
     "comments": "; a note\n# another\n" + CLEAN,
 }
 
@@ -82,9 +83,10 @@ def test_every_way_of_saving_fasta_reads_the_same(tmp_path, form):
             {"A": protein("MK"), "H": protein("MK"), "B": Molecule("dna", "AAN"), "R": Molecule("rna", "GC")}
             | {"C": protein("WW")},
         ),
+        (">L|smiles\nCC\n#N\n# a nitrile", {"L": smiles("CC#N")}),
         (">pdb|0xyz|A D\nMK", {"A": protein("MK"), "D": protein("MK")}),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_fasta_headers_give_each_chain_its_type_and_id(tmp_path, text, expected):
     assert list(read(tmp_path, "in.fasta", text).chains.items()) == list(expected.items())
@@ -159,12 +161,12 @@ def test_the_json_of_alphafolds_server(tmp_path):
 
 
 def test_boltz_yaml_keeps_words_that_yaml_would_take_for_other_things(tmp_path):
-    (tmp_path / "hits.csv").write_text("key,sequence\n-1,MS\n9606,LaS\n,M-\n")
+    (tmp_path / "hits.csv").write_text("sep=;\nKey;Sequence\n-1;MS\n9606;LaS\n;M-\n")
     text = """
 sequences:
   - protein: &first {id: [N, Y], sequence: MS, msa: hits.csv, modifications: [{position: 2, ccd: SEP}]}
   - protein: {<<: *first, id: ON}
-  - ligand: {id: 1, ccd: 010}
+  - ligand: {id: 1, ccd:\u00a0010}
   - ligand: {id: "2", smiles: NO}
 constraints:
   - bond: {atom1: [N, 1, N], atom2: [1, 1, C]}
@@ -205,8 +207,8 @@ def one_protein(**keys):
 
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
 BAD_FILES = [
-    ("in.fasta", "", "holds no sequence"),
-    ("in.fasta", "\ufeff \r\n\r\n", "holds no sequence"),
+    ("in.fasta", "# a note", "holds no sequence"),
+    ("in.fasta", "\ufeff \r\n\r\n", "the file is empty"),
     ("in.fasta", ">a\n>b\nMK", "line 1 ('>a'): there is no sequence"),
     ("in.fasta", ">a\nMK::GS", "chain 2: there is no sequence"),
     ("in.fasta", ">a\nMK\n>b\nGS H\nMbK", "line 3 ('>b'): unknown letter 'b' at position 5"),
@@ -261,6 +263,8 @@ BAD_FILES = [
     ("in.json", '{"sequences": [1,]}', "line 1, column"),
     ("in.json", "[" * 30 + "]" * 30, "limit of 20 levels"),
     ("in.json", "[" * 10**6, "limit of 20 levels"),
+    ("in.json", one_protein(count=None), "count must be a whole number"),
+    ("in.yaml", BOLTZ + "ligand: {id: B, ccd: ZN}", "unknown key 'ligand'"),
     ("in.yaml", "[" * 10**5, "limit of 20 levels"),
     ("in.yaml", ALIAS_BOMB, "limit of 200,000 values"),
     ("in.yaml", "sequences: &all [*all]", "expected an entry"),

@@ -6,7 +6,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,15 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import shardtensor as st
-from shardtensor._cli.fold.errors import FoldError, complain, counted, on_all_ranks, on_first_rank, require_libraries
+from shardtensor._cli.fold.errors import (
+    FoldError,
+    complain,
+    counted,
+    on_all_ranks,
+    on_first_rank,
+    report,
+    require_libraries,
+)
 from shardtensor._cli.fold.fold_job import fold_job
 from shardtensor._cli.fold.jobs import Job, Planner, list_files
 from shardtensor._cli.fold.model import DEMO_NOTICE, DTYPES, check_weights, load_model
@@ -43,7 +51,9 @@ def fold(request: Request) -> int:
     """Carry out the request, and return the exit status."""
     started = _find_job()
     try:
-        with _exit_on_sigterm(), tempfile.TemporaryDirectory(prefix="shardtensor-") as scratch:
+        # Only the first rank has files to remove, and a handler would keep a waiting rank from ending.
+        unwinding = _exit_on_sigterm() if started.rank == 0 else nullcontext()
+        with unwinding, tempfile.TemporaryDirectory(prefix="shardtensor-") as scratch:
             if started.has_launcher:
                 return _fold_as_one_rank(request, started.size, Path(scratch))
             return _fold_locally(request, Path(scratch))
@@ -132,7 +142,7 @@ def _to_fold(jobs: list[Job], skip_done: bool) -> list[Job]:
     waiting = []
     for job in jobs:
         if skip_done and job.destination.holds(job.digest):
-            print(f"Skipping {job.source}, which is done in {job.destination.structure()}", flush=True)
+            report(f"Skipping {job.source}, which is done in {job.destination.structure()}")
         else:
             waiting.append(job)
     return sorted(waiting, key=lambda job: job.tokens)
@@ -142,7 +152,7 @@ def _fold_jobs(request: Request, jobs: list[Job], mesh: DeviceMesh, device: torc
     """Load the model once, fold every job, and return how many failed."""
     weights, is_first = request.settings.weights, dist.get_rank() == 0
     if is_first:
-        print(f"Loading {weights or 'the demo model'} on {counted(mesh.size(), 'rank')}", flush=True)
+        report(f"Loading {weights or 'the demo model'} on {counted(mesh.size(), 'rank')}")
     model = on_all_ranks(partial(load_model, weights, DTYPES[request.settings.dtype], torch.device("cpu")))
     place(model, device, offload_lm=request.offload_lm, shard_lm=request.shard_lm)
     st.prepare(model, mesh)
@@ -155,7 +165,7 @@ def _fold_jobs(request: Request, jobs: list[Job], mesh: DeviceMesh, device: torc
             if is_first:
                 complain(f"{job.source}: {error}")
     if weights is None and is_first:
-        print(DEMO_NOTICE, flush=True)
+        report(DEMO_NOTICE)
     return failures
 
 

@@ -43,6 +43,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def report(message: str) -> None:
+    print(printable(message), flush=True)
+
+
 def complain(message: object, level: str = "error") -> None:
     print(f"shardtensor: {level}: {printable(str(message))}", file=sys.stderr, flush=True)
 

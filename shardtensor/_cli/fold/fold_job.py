@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardtensor._cli.fold import memory
-from shardtensor._cli.fold.errors import complain, counted, on_first_rank
+from shardtensor._cli.fold.errors import complain, counted, on_first_rank, report
 from shardtensor._cli.fold.jobs import Job
 from shardtensor._cli.fold.outputs.files import Results
 from shardtensor._cli.fold.outputs.summary import Provenance
@@ -36,7 +36,7 @@ def fold_job(model: Any, job: Job, mesh: DeviceMesh, device: torch.device) -> No
         results = Results(job.destination, assembly, provenance)
         progress = show_progress(model, job.settings, assembly.tokens, assembly.atoms)
         size = f"{counted(assembly.tokens, 'token')} in {counted(len(assembly.chains), 'chain')}"
-        print(f"Folding {job.source}: {size}", flush=True)
+        report(f"Folding {job.source}: {size}")
 
     meter, start = memory.MemoryMeter(device), time.monotonic()
     with progress:
@@ -59,6 +59,6 @@ def _finish(results: Results | None, job: Job, peaks: Sequence[memory.Peak], sec
     interface = "" if best.iptm is None else f", ipTM {best.iptm:.3f}"
     print(f"Folded in {seconds:.1f} s: mean pLDDT {best.plddt.mean():.1f}, pTM {best.ptm:.3f}{interface}")
     print(memory.describe(peaks))
-    print(f"Wrote {job.destination.structure()}; {job.destination.summary} lists all files", flush=True)
+    report(f"Wrote {job.destination.structure()}; {job.destination.summary} lists all files")
     if flaws.warning:
         complain(f"{job.source}: {flaws.warning}", "warning")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from shardtensor._cli.fold.errors import FoldError, complain, located
+from shardtensor._cli.fold.errors import FoldError, complain, located, printable, report
 from shardtensor._cli.fold.features.assembly import Assembly, assemble
 from shardtensor._cli.fold.features.tensors import featurise
 from shardtensor._cli.fold.inputs.description import Complex
@@ -76,7 +76,7 @@ class Planner:
 
     def read(self, path: Path) -> None:
         if path.resolve() in self._named_files:
-            print(f"Leaving out {path}, which is the alignment of another input", flush=True)
+            report(f"Leaving out {path}, which is the alignment of another input")
             return
         folder = Folder(path.parent)
         try:
@@ -99,7 +99,7 @@ class Planner:
         self.failures += 1
 
     def _plan(self, path: Path, number: int | None, reader: Callable[[], Complex]) -> Job:
-        source = f"{path}, job {number}" if number else str(path)
+        source = printable(f"{path}, job {number}" if number else str(path))
         with located(source):
             described = reader()
             if not described.chains:

@@ -50,7 +50,7 @@ def bond_matrix(token_index: Tensor, bonded_tokens: Tensor) -> Tensor:
     matrix = zeros[:, :, None] + zeros[:, None, :]
     if bonded_tokens.numel():
         pairs = bonded_tokens[0]
-        matrix[:, pairs.flatten(), pairs.flip(1).flatten()] = 1.0
+        matrix[:, pairs.flatten(), pairs.flip(1).flatten()] = torch.ones((), device=pairs.device)
     return matrix.unsqueeze(-1)
 
 

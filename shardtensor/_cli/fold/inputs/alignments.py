@@ -28,6 +28,7 @@ _KEY = re.compile(r"\bkey=(\d+)")
 _SPECIES = (re.compile(r"^(?:sp|tr)\|[^|]+\|[A-Za-z0-9]+_([A-Za-z0-9]+)"), re.compile(r"\b(?:OX|TaxID)=(\d+)"))
 # HH-suite keeps secondary structure in rows of these names.
 _ANNOTATIONS = ("ss_pred", "ss_conf", "ss_dssp", "sa_dssp")
+_CSV_HEADING = re.compile(r"""\b(?:key|sequence)"? *([,;\t])[^\r\n]{0,200}\b(?:key|sequence)\b""", re.I)
 _NOT_A_RESIDUE = re.compile(r"[^A-Za-z.-]")
 
 
@@ -119,18 +120,18 @@ def _species(header: str) -> str | None:
 
 
 def _parse_csv(text: str) -> Alignment:
-    delimiter = re.search(r"[,;\t]|$", text[:100], re.M)
-    table = csv.reader(io.StringIO(text, newline=""), delimiter=(delimiter and delimiter[0]) or ",")
+    if not (heading := _CSV_HEADING.search(text[:65_536])):
+        raise FoldError("a CSV alignment must have the columns 'key' and 'sequence'.")
+    table = csv.reader(io.StringIO(text, newline=""), delimiter=heading[1])
     try:
         lines = ((table.line_num, [cell.strip() for cell in cells]) for cells in table if "".join(cells).strip())
-        columns = [name.lower() for name in next(lines, (0, []))[1]]
-        if not {"key", "sequence"} <= set(columns):
-            raise FoldError("the first line of a CSV alignment must name the columns 'key' and 'sequence'.")
+        candidates = ([cell.lower() for cell in cells] for _, cells in lines)
+        columns = next((names for names in candidates if {"key", "sequence"} <= set(names)), [])
         rows, keys = [], []
         for number, cells in itertools.islice(lines, MAX_ROWS):
             named = dict(zip(columns, cells, strict=False))
             key = named.get("key", "").removesuffix(".0")  # pandas writes a column with blanks as floats
-            rows.append(Row(key, named.get("sequence", ""), number))
+            rows.append(Row(key, "".join(named.get("sequence", "").split()), number))
             keys.append(None if key in ("", "-1", "nan") else key)
     except csv.Error as error:
         raise FoldError(f"line {table.line_num} is not CSV: {error}.") from None

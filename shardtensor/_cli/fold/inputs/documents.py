@@ -17,7 +17,8 @@ MAX_DEPTH = 20
 MAX_VALUES = 200_000
 
 _TOO_DEEP = f"the file is nested deeper than the limit of {MAX_DEPTH} levels."
-_REMARKS = ("name", "description", "comment", "comments", "note", "notes")
+_REMARKS = ("name", "description", "comment", "comments", "note", "notes", "remarks")
+_PART_OF_A_COMPLEX = re.compile("bond|ligand|protein|glycan|modif|smiles|^(dna|rna|ion|msa)", re.I)
 
 
 def load_json(text: str) -> Any:
@@ -108,7 +109,7 @@ def fields(
     """The entry's values that are not null, under the keys as they are spelt here.
 
     An unknown key may describe another molecule than the one that would be folded, so it is refused. With
-    ``warnings``, one that resembles no known key is only named there.
+    ``warnings``, one that resembles neither a known key nor a part of a complex is only named there.
     """
     if not isinstance(value, dict):
         keys = ", ".join(required or optional)
@@ -117,13 +118,13 @@ def fields(
     _require_distinct(str(key).strip().lower() for key in value)
     found = {}
     for key, item in value.items():
-        if item is None:
+        if item is None and key != "count":  # A null count need not mean one.
             continue
         if spelling := known.get(str(key).strip().lower()):
             found[spelling] = item
         elif close := difflib.get_close_matches(str(key)[:60], [*required, *optional], n=1, cutoff=0.7):
             raise FoldError(f"unknown key {quoted(str(key))}. Did you mean {close[0]!r}?")
-        elif warnings is None or "bond" in str(key).lower():
+        elif warnings is None or _PART_OF_A_COMPLEX.search(str(key)):
             raise FoldError(f"unknown key {quoted(str(key))}. The keys here are {', '.join((*required, *optional))}.")
         else:
             warnings.append(f"the unknown key {quoted(str(key))} is ignored.")

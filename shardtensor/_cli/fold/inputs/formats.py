@@ -35,6 +35,8 @@ def jobs_in(path: Path, folder: Folder) -> list[Callable[[], Complex]]:
     """A reader for each job in the file, so that a bad one does not stop the others."""
     named = format_of(path)
     text = read_text(path, _LIMITS[named or "fasta"])
+    if not text.strip():
+        raise FoldError("the file is empty.")
     kind = named if named not in (None, "fasta") else _format_by_content(text)
     if kind == "json":
         jobs = as_list(load_json(text))

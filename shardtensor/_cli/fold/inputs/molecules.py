@@ -33,10 +33,13 @@ def polymer(kind: Kind, text: str, modifications: Iterable[tuple[int, str]] = ()
     require_size(len(sequence), 1)
     if not sequence:
         raise FoldError("there is no sequence.")
-    # In unbroken capitals, a short run such as ALAVAL is a peptide like any other.
-    could_be_letters = text.strip() == sequence and sequence.isalpha() and sequence.isupper() and len(sequence) < 12
+    # In unbroken capitals, two codes such as ALAVAL turn up among real peptides.
+    could_be_letters = text.strip() == sequence and sequence.isalpha() and sequence.isupper() and len(sequence) == 6
     if kind == "protein" and not could_be_letters and _THREE_LETTER_CODES.fullmatch(text.strip()):
-        raise FoldError("the sequence is in three-letter codes. Write it in one-letter codes: MKT for Met Lys Thr.")
+        raise FoldError(
+            "the sequence reads as three-letter codes. Write it in one-letter codes, as in MKT for Met Lys Thr; "
+            "or, if it already is, put a space after its first letter."
+        )
     if unknown := re.search(f"[^{_LETTERS[kind]}{_LETTERS[kind].lower()}]", sequence):
         advice = _LETTER_ADVICE.get(unknown[0], _ALPHABET_ADVICE[kind])
         raise FoldError(f"unknown letter {unknown[0]!r} at position {unknown.start() + 1}. {advice}")

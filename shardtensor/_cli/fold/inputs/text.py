@@ -22,6 +22,8 @@ _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, "
 _INVISIBLE = re.compile("[\ufeff\u200b\u2060\u00ad\x1a]")
 # MMseqs2 ends each alignment with a null byte.
 _NULL_AFTER_LINE = re.compile("(?<=[\r\n])\0(?=[>\r\n]|$)")
+# Chat windows and web pages put a fence around a file's text.
+_FENCED = re.compile(r"\s*```\w*[ \t]*(?=[\r\n])(.*)```\s*", re.S)
 # Not splitlines(), which would also break a header at a form feed or a Unicode separator.
 _LINE = re.compile(r"([^\r\n]*)(?:\r\n|\r|\n|$)")
 
@@ -53,7 +55,9 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     text = _NULL_AFTER_LINE.sub("", text) if "\0" in text else text
     if "\0" in text or text.startswith("{\\rtf"):
         raise FoldError("this is not a plain text file. Save it as text, in UTF-8; or, if it is compressed, unpack it.")
-    return text if text.isascii() and "\x1a" not in text else _INVISIBLE.sub("", text)
+    if not text.isascii() or "\x1a" in text:
+        text = _INVISIBLE.sub("", text).replace("\u00a0", " ")
+    return fenced[1] if (fenced := _FENCED.fullmatch(text)) else text
 
 
 class Folder:
@@ -86,8 +90,15 @@ def records(text: str) -> Iterator[Record]:
             if record:
                 yield record
             record = Record(printable(line[1:]), [], number)
-        elif line and not line.startswith((";", "#")):
+        elif line and not _is_comment(line, record):
             record = record or Record(None, [], number)
             record.lines.append(line)
     if record:
         yield record
+
+
+def _is_comment(line: str, record: Record | None) -> bool:
+    """A wrapped SMILES may break just before a triple bond."""
+    if line.startswith("#") and record and record.lines and re.search("smiles|ligand", record.header or "", re.I):
+        return not re.fullmatch(r"#[CN\[]\S*", line)
+    return line.startswith((";", "#"))
