@@ -76,7 +76,10 @@ def test_the_demo_writes_every_sample_and_says_that_they_mean_nothing(capfd):
     assert "chain breaks" in err
     model = gemmi.read_structure("in.cif")[0]
     assert {chain.name: " ".join(residue.name for residue in chain) for chain in model} == {
-        **{"A": "MET LYS SEP ALA TYR", "B": "DG DA DT", "C": "LIG1", "Z": "ZN"}
+        "A": "MET LYS SEP ALA TYR",
+        "B": "DG DA DT",
+        "C": "LIG1",
+        "Z": "ZN",
     }
     assert all(1 < site.atom.b_iso <= 100 for site in model.all())
     assert np.load("in.pae.npy").shape == (22, 22)
@@ -96,7 +99,9 @@ def test_a_folder_folds_with_one_load_and_a_rerun_skips_what_is_done(capfd):
     out, err = capfd.readouterr()
     assert out.count("Loading") == 1
     assert re.findall(r"error: ([^:\n]*)", err) == [
-        *("bad.yaml", "jobs.json, job 2", "2 jobs could not be folded; the causes are above.")
+        "bad.yaml",
+        "jobs.json, job 2",
+        "2 jobs could not be folded; the causes are above.",
     ]
     assert sorted(map(str, Path("..").rglob("*.cif"))) == [
         f"../work/results/all/{name}.cif" for name in ("in-2", "in", "jobs_up")
@@ -106,7 +111,9 @@ def test_a_folder_folds_with_one_load_and_a_rerun_skips_what_is_done(capfd):
     fold(*options, status=1)
     out = capfd.readouterr().out
     assert re.findall(r"(Skipping|Folding) ([\w.]+)", out) == [
-        *(("Skipping", "in.json"), ("Skipping", "jobs.json"), ("Folding", "in.fasta"))
+        ("Skipping", "in.json"),
+        ("Skipping", "jobs.json"),
+        ("Folding", "in.fasta"),
     ]
 
 

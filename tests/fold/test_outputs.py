@@ -116,7 +116,9 @@ def test_samples_are_ranked_and_each_keeps_its_own_pae(tmp_path):
     write(tmp_path / "x.cif", scores=(0.2, 0.9, 0.4))
     summary = json.loads((tmp_path / "x.summary.json").read_text())
     assert [(each["sample"], each["structure"]) for each in summary["samples"]] == [
-        *((2, "x.cif"), (3, "x.rank2.cif"), (1, "x.rank3.cif"))
+        (2, "x.cif"),
+        (3, "x.rank2.cif"),
+        (1, "x.rank3.cif"),
     ]
     for each in summary["samples"]:
         assert np.load(tmp_path / each["pae"]).min() == each["sample"]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardtensor._cli.fold.features.assembly import Assembly, Chain, Residue
-from shardtensor._cli.fold.features.components import atomic_numbers
+from shardtensor._cli.fold.features.components import Atom, atomic_numbers
 from shardtensor._cli.fold.features.pairing import NO_ROW, pair_rows
 from shardtensor._cli.fold.inputs.description import Alignment
 
@@ -87,7 +87,9 @@ def _central_atom(residue: Residue) -> int:
 
 
 def _atom_features(assembly: Assembly) -> dict[str, Tensor]:
-    atoms, groups, tokens = [], [], []
+    atoms: list[Atom] = []
+    groups: list[int] = []
+    tokens: list[int] = []
     for group, (chain, residue) in enumerate(assembly.residues()):
         own = residue.component.atoms
         is_cap = chain.molecule.kind == "protein" and len(own) == 1  # such as NH2, which has no shape
