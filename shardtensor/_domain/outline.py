@@ -45,6 +45,10 @@ class Leaf:
 
 
 def require_dense(tensor: Any, name: str) -> None:
+    if isinstance(tensor, ShardTensor) and tensor._shards.is_born:
+        raise ShardingError(
+            f"{name} must be a plain tensor on the source rank, but was born sharded. Make it outside domain_parallel."
+        )
     if not isinstance(tensor, Tensor) or isinstance(tensor, ShardTensor | DTensor):
         raise ShardingError(f"{name} must be a plain tensor on the source rank, but is {type(tensor).__name__}.")
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized:

@@ -149,6 +149,15 @@ def test_parameters_are_never_born_sharded(ranks):
     ranks.run(body, (2,))
 
 
+def test_a_sample_that_was_born_sharded_is_refused_with_the_remedy(ranks):
+    def body(mesh):
+        tokens(mesh, 9)
+        with st.domain_parallel(mesh), pytest.raises(st.ShardingError, match="outside domain_parallel"):
+            st.scatter_sample({"pair": torch.zeros(9, 9)}, 0, mesh, {"pair": (0, 1)})
+
+    ranks.run(body, (2,))
+
+
 def test_a_length_that_equals_a_width_gets_the_layouts_of_any_other(ranks):
     def layouts(mesh, length, width=48):
         s, z = scattered(mesh, 1, length, width, dims=(1,)), scattered(mesh, 1, length, length, width)

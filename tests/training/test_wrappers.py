@@ -150,8 +150,9 @@ def test_checkpointed_layers_with_their_inputs_offloaded(ranks, wrapper, reentra
     def body(mesh):
         job = Job(mesh)
         model = WRAPPERS[wrapper](build(recompute=reentrant), job)
+        inputs = sample(job.replica)
         with st.domain_parallel(job.domain), torch.autograd.graph.save_on_cpu(pin_memory=True):
-            loss = model(**job.scatter(sample(job.replica)))
+            loss = model(**job.scatter(inputs))
         loss.backward()
         assert_same_weights(model, gradients_of([0, 1]), gradients=True)
 
