@@ -46,4 +46,4 @@ def test_the_installed_package_folds_the_demo(tmp_path, source):
     place = run(programs / "python", "-c", "import shardtensor; print(shardtensor.__file__)", cwd=empty)
     assert place.startswith(str(tmp_path / "env"))
     run(programs / "shardtensor", "fold", "--demo", "--ranks", "2", "--out", "demo.cif", cwd=empty)
-    assert "ATOM" in (empty / "demo.cif").read_text()
+    assert "ZN" in (empty / "demo.cif").read_text()  # The bundled file and the dictionary of ligands are there.

@@ -266,7 +266,7 @@ BAD_FILES = [
     ("in.json", one_protein(count=None), "count must be a whole number"),
     ("in.yaml", BOLTZ + "ligand: {id: B, ccd: ZN}", "unknown key 'ligand'"),
     ("in.yaml", "[" * 10**5, "limit of 20 levels"),
-    ("in.yaml", ALIAS_BOMB, "limit of 200,000 values"),
+    ("in.yaml", ALIAS_BOMB, "limit of 50,000 values"),
     ("in.yaml", "sequences: &all [*all]", "expected an entry"),
     ("in.yaml", "sequences: !!python/object/apply:print [x]", "is not YAML"),
     ("in.yaml", BOLTZ + "    protein: {id: B, sequence: GS}", "line 2: the key 'protein' appears twice"),

@@ -3,6 +3,8 @@
 import sys
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -128,9 +130,9 @@ def test_at_released_widths_no_whole_tensor_grows_by_64_kb_a_residue(ranks):
     inputs = [features_of(f"{(LONG * 2)[: length - 5]}:MKWAY")[1] for length in lengths]
 
     def body(mesh):
-        model, sizes = released_widths(), []
+        model, sizes, never_gathering = released_widths(), [], partial(st.domain_parallel, strict=True)
         for features in inputs:
-            with WholeTensors() as watch:
+            with WholeTensors() as watch, mock.patch.object(st, "domain_parallel", never_gathering):
                 fold(model, features, mesh)
             sizes.append(watch.largest)
         return {line: (size - sizes[0][line]) / (lengths[1] - lengths[0]) for line, size in sizes[1].items()}

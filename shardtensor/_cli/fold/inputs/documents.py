@@ -14,7 +14,7 @@ from shardtensor._cli.fold.inputs.description import Site
 
 MAX_DEPTH = 20
 #: With YAML's aliases written out.
-MAX_VALUES = 200_000
+MAX_VALUES = 50_000
 
 _TOO_DEEP = f"the file is nested deeper than the limit of {MAX_DEPTH} levels."
 _REMARKS = ("name", "description", "comment", "comments", "note", "notes", "remarks")

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardtensor._cli.fold.errors import FoldError, printable, quoted
+from shardtensor._cli.fold.inputs.description import require_size
 
 MIB = 2**20
 #: For files that may hold alignments.
@@ -93,6 +94,7 @@ def records(text: str) -> Iterator[Record]:
         elif line and not _is_comment(line, record):
             record = record or Record(None, [], number)
             record.lines.append(line)
+            require_size(len(record.lines), 1)  # Each line holds a residue at least.
     if record:
         yield record
 
