@@ -4,8 +4,10 @@ from shardtensor._rules import (  # noqa: F401
     along_dims,
     channel_norms,
     composed,
+    distributed_calls,
     extremes,
     factories,
+    flex_attention,
     foreach,
     gather_scatter,
     indexing,
@@ -17,5 +19,6 @@ from shardtensor._rules import (  # noqa: F401
     random,
     reductions,
     reshape,
+    storage,
     views,
 )

@@ -6,12 +6,7 @@ tensors' places. So keys of any type and empty containers come back as they were
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-import operator
-from collections import deque
-from collections.abc import Mapping, MutableMapping
-from types import SimpleNamespace
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -21,7 +16,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.optim import Optimizer
 
-from shardtensor._base.trees import Path, dotted, map_leaves
+from shardtensor._base.trees import Path, _children, _rebuilt, dotted, map_leaves
 from shardtensor._torch import checkpoints
 from shardtensor.checkpoint._folder import CheckpointError
 
@@ -137,14 +132,14 @@ class _Container(Entry):
         )
 
     def check(self, saved: Any, key: str) -> None:
-        children = _children(saved)
+        children = _children(saved) or {}
         for child, part in self._parts.items():
             if child not in children:
                 raise CheckpointError(f"The checkpoint lacks {name_of(key, (child,))}. It has {list(children)} there.")
             part.check(children[child], name_of(key, (child,)))
 
     def restore(self, tree: Any) -> Any:
-        children = _children(tree)
+        children = _children(tree) or {}
         return _with_children(tree, {key: part.restore(children[key]) for key, part in self._parts.items()})
 
 
@@ -152,27 +147,8 @@ def _is_stateful(value: Any) -> bool:
     return isinstance(value, Stateful) and not isinstance(value, Mapping | type)
 
 
-def _children(node: Any) -> dict[Any, Any]:
-    """A container's children, under the keys that ``map_leaves`` gives them."""
-    if isinstance(node, Mapping):
-        return dict(node.items())
-    if isinstance(node, list | tuple | deque):
-        return dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    return vars(node) if isinstance(node, SimpleNamespace) else {}
-
-
 def _with_children(node: Any, changed: dict[Any, Any]) -> Any:
-    if isinstance(node, list | tuple):
-        return getattr(type(node), "_make", type(node))((_children(node) | changed).values())
-    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
-        return {**node, **changed}
-    result = copy.copy(node)
-    assign = operator.setitem if isinstance(node, Mapping | deque) else object.__setattr__
-    for key, child in changed.items():
-        assign(result, key, child)
-    return result
+    return _rebuilt(node, (_children(node) or {}) | changed, keep_open=True)
 
 
 def entries_of(state: Mapping[str, Any]) -> dict[str, Entry]:
@@ -186,7 +162,7 @@ def entries_of(state: Mapping[str, Any]) -> dict[str, Entry]:
             return _Optimiser(value, _parameter_names(dict(state)))
         if _is_stateful(value):
             return _Stateful(value)
-        parts = {key: part for key, child in _children(value).items() if (part := entry(child))}
+        parts = {key: part for key, child in (_children(value) or {}).items() if (part := entry(child))}
         return _Container(value, parts) if parts else None
 
     return {key: entry(value) or Entry(value) for key, value in state.items()}
