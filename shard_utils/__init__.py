@@ -2,6 +2,7 @@
 
 from shard_utils._adapters import remove_adapters
 from shard_utils._attention import handlers as _attention  # noqa: F401
+from shard_utils._attention import matching as _matching  # noqa: F401
 from shard_utils._kernels.selection import check_kernels, kernel_backend
 from shard_utils._layers import (
     attention_pair_bias,
@@ -13,6 +14,7 @@ from shard_utils._layers import (
 from shard_utils._neighborhoods.attention import neighborhood_attention
 from shard_utils._points.neighbors import gather_neighbors, knn, radius_search
 from shard_utils._products import handlers as _products  # noqa: F401
+from shard_utils._products import loops as _loops  # noqa: F401
 from shard_utils._products.schedules import contraction_schedule
 from shard_utils._windows import halo_exchange
 

@@ -11,6 +11,7 @@ from shardtensor._domain.scatter import materialize, scatter_sample, scatter_ten
 from shardtensor._job.launcher import launch
 from shardtensor._job.startup import Meshes, init_meshes
 from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._lazy.policy import streaming
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._tools.picture import draw_layout
 from shardtensor._tools.plan import Plan, longest_input, plan
@@ -46,6 +47,7 @@ __all__ = [
     "register_rule",
     "scatter_sample",
     "scatter_tensor",
+    "streaming",
     "sync_module_over_mesh",
     "trace",
     "verify",

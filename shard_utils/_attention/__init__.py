@@ -1,1 +1,1 @@
-"""Attention over long sequences, in which no rank holds all of the keys."""
+"""Distributed attention, in which no rank holds all of the logits."""

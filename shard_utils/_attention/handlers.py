@@ -1,105 +1,77 @@
-"""``scaled_dot_product_attention``: a fused recipe beside a pair bias, and otherwise attention over sequences."""
+"""``scaled_dot_product_attention``: checking its arguments, and handing them to the driver."""
 
 from __future__ import annotations
 
 import functools
 import math
-import string
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shard_utils._attention.driver import Options, attend
+from shard_utils._attention.driver import attend
+from shard_utils._kernels.attention import Attention, Bias, Mask
+from shard_utils._kernels.plain import needing_grad
 from shard_utils._products.autocast import to_autocast_dtype
-from shard_utils._products.fusion import fuse
-from shard_utils._products.recipes import (
-    Fusion,
-    Masked,
-    Recipe,
-    Scaled,
-    Step,
-    multiply,
-    safe_softmax,
-    without_unit_dims,
-)
-from shard_utils._products.schedules import Product
 from shardtensor._communication.exchange import accumulation_dtype
 from shardtensor._layout.block import replays_serial_rng
 from shardtensor._tensor.conversion import reshard
 from shardtensor._tensor.local import grid_of, spec_of
 from shardtensor._tensor.tensor import ShardTensor
 
-Drop = Callable[[Tensor], Tensor] | None
 
-#: Up to this many bytes of keys are gathered once for a loop over blocks of queries, and not sent round on each turn.
-_KEYS_FOR_A_LOOP = 2**20
-_hide = Masked(-math.inf, hides=False)
+class Options(NamedTuple):
+    scale: float
+    is_causal: bool
+    dropout: float
 
 
-def _as_recipe(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options, drop: Drop) -> Tensor:
-    """Queries are labelled Q, keys K, their channels D and the values' E."""
-    sizes = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
-    batch, wide, grid = (
-        string.ascii_lowercase[: len(sizes)],
-        accumulation_dtype(query.dtype),
-        grid_of("attention", (query, key, value, mask)),
+def _definition(options: Options, tensors: Sequence[Tensor], drop: Callable[[Tensor], Tensor] | None) -> Tensor:
+    """The same attention in plain ops."""
+    grid, wide = grid_of("attention", tensors), accumulation_dtype(tensors[0].dtype)
+    query, key, value, *mask = (reshard(tensor, spec_of(tensor, grid)) for tensor in tensors)
+    with torch.autocast(query.device.type, enabled=False):
+        logits = query.to(wide) @ key.to(wide).mT * options.scale
+        if options.is_causal:
+            rows, columns = (torch.arange(length, device=query.device) for length in logits.shape[-2:])
+            mask = [columns <= rows[:, None]]  # type: ignore[list-item]
+        for term in mask:
+            logits = logits.masked_fill(~term, -math.inf) if term.dtype == torch.bool else logits + term
+        weights = torch.ops.aten._safe_softmax(logits, -1)
+        return ((drop(weights) if drop else weights) @ value.to(wide)).to(value.dtype)
+
+
+def _form(options: Options, tensors: Sequence[Tensor]) -> Attention:
+    q, _, v, *mask = tensors
+    spans = tuple(length > 1 for each in mask for length in each.shape)
+    is_boolean = bool(mask) and mask[0].dtype == torch.bool
+    return Attention(
+        dtype=q.dtype,
+        batch_dims=q.ndim - 2,
+        widths=(q.shape[-1], v.shape[-1]),
+        scale=options.scale,
+        logit_dtype=accumulation_dtype(q.dtype),
+        biases=() if is_boolean else tuple(Bias(bias.dtype, spans) for bias in mask),
+        mask=Mask(spans, -math.inf, hides=False) if is_boolean else None,
+        needs_grad=needing_grad(tensors),
+        is_safe=True,
     )
-    shape = (*sizes, query.shape[-2], value.shape[-1])
-    query = query.expand(*sizes, -1, -1) if query.shape[:-2] != sizes else query
-    given = [
-        (query, batch + "QD"),
-        (key, batch + "KD"),
-        *[(mask, batch + "QK")] * (mask is not None),
-        (value, batch + "KE"),
-    ]
-    named = [without_unit_dims(tensor, labels) for tensor, labels in given if tensor is not None]
-    tensors, terms = [tensor for tensor, _ in named], [labels for _, labels in named]
-    rows = terms[0].removesuffix("D")
-    steps = [Step(Scaled(options.scale), wide)]
-    if mask is not None:
-        steps.append(Step(_hide if mask.dtype == torch.bool else torch.add, wide, (terms[2],)))
-    if options.is_causal:
-        places = [
-            without_unit_dims(torch.arange(t.shape[-2], device=t.device), own) for t, own in ((query, "Q"), (key, "K"))
-        ]
-        tensors[2:2] = [tensor for tensor, _ in places]
-        steps.append(Step(lambda logits, row, column: _hide(logits, column <= row), wide, (places[0][1], "K")))
-    steps.append(Step(safe_softmax, wide, softmax="K"))
-    recipe = Recipe(Product(terms[0], terms[1], rows + "K"), tuple(steps), wide)
-    consumer = Product(rows + "K", terms[-1], rows + "E" * (shape[-1] > 1))
-    if drop:  # It takes all of the weights, which are then tiled.
-        with torch.autocast(query.device.type, enabled=False):
-            tensors = [reshard(tensor, spec_of(tensor, grid)) for tensor in tensors]
-            weights = drop(recipe.run(tensors[:-1]).contiguous())
-            return multiply(consumer, weights, tensors[-1].to(wide)).to(value.dtype).reshape(shape)
-
-    return fuse(Fusion(recipe, consumer), tensors).view(shape)
 
 
-def _as_sequences(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+def _broadcast_and_attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> Tensor:
     sizes = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
     shared = torch.broadcast_shapes(key.shape[:-2], value.shape[:-2], (1,) * len(sizes))
     pairs = ((query, sizes), (key, shared), (value, shared))
     tensors = [tensor if tensor.shape[:-2] == batch else tensor.expand(*batch, -1, -1) for tensor, batch in pairs]
     if mask is not None:
         tensors.append(mask[(None,) * (len(sizes) + 2 - mask.ndim)])
-
-    def definition(given: Sequence[Tensor], drop: Drop) -> Tensor:
-        return _as_recipe(given[0], given[1], given[2], given[3] if given[3:] else None, options, drop)
-
-    return attend(tensors, options, definition)
-
-
-def _suits_recipe(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """Whether there is a pair bias that is tiled or serves sharded rows, or this is a turn of a loop over queries."""
-    grid = grid_of("scaled_dot_product_attention", (query, key, value, mask))
-    if mask is not None and mask.is_floating_point() and min(mask.shape[-2:]) > 1:
-        return bool(spec_of(mask, grid).cut_axes) or any(spec_of(key, grid).cuts[:-2])
-    return bool(spec_of(query, grid).window) and not spec_of(key, grid).window and key.nbytes <= _KEYS_FOR_A_LOOP
+    if options.dropout and replays_serial_rng():
+        return _definition(options, tensors, functools.partial(F.dropout, p=options.dropout))
+    definition = functools.partial(_definition, options)
+    return attend(tensors, _form(options, tensors), options.is_causal, options.dropout, definition)
 
 
 def _compact(mask: Tensor) -> Tensor:
@@ -125,19 +97,15 @@ def _from_causal_bias(bias: Any, device: torch.device) -> Tensor | None:
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options, is_grouped: bool
 ) -> Tensor:
-    is_recipe = replays_serial_rng() if options.dropout else _suits_recipe(query, key, value, mask)
-    if is_grouped and (is_recipe or key.shape[-3] != value.shape[-3]):
+    if is_grouped and key.shape[-3] != value.shape[-3]:
         key, value = (tensor.repeat_interleave(query.shape[-3] // tensor.shape[-3], -3) for tensor in (key, value))
     elif is_grouped:  # Keys broadcast over their group of heads, so that they travel only once.
         groups = key.shape[-3], -1
         if mask is not None and mask.ndim > 2:
             mask = mask.unflatten(-3, groups if mask.shape[-3] > 1 else (1, 1))
         grouped = query.unflatten(-3, groups), key.unsqueeze(-3), value.unsqueeze(-3)
-        return _as_sequences(*grouped, mask, options).flatten(-4, -3)
-    if is_recipe:
-        drop = functools.partial(F.dropout, p=options.dropout) if options.dropout else None
-        return _as_recipe(query, key, value, mask, options, drop)
-    return _as_sequences(query, key, value, mask, options)
+        return _broadcast_and_attend(*grouped, mask, options).flatten(-4, -3)
+    return _broadcast_and_attend(query, key, value, mask, options)
 
 
 def _attention(

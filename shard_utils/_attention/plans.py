@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shard_utils._products.schedules import OPERATIONS_PER_ELEMENT, SMALLEST_BUDGET, Cuts, assignments
+from shard_utils._products.stages import stages_for, windows
 from shardtensor._communication.movement import traffic
 from shardtensor._dispatch.layouts import Operand, choose_cuts, spec_for
 from shardtensor._layout.cuts import Cut
@@ -21,6 +22,8 @@ from shardtensor._layout.spec import ShardTensorSpec
 
 #: The most queries or keys that a rank may be sent to hold, as a multiple of an even share.
 _LARGEST_SHARE = 1.6
+#: Plans that cost up to this many times the least may still win, if their operands are lazy.
+_CLOSE = 1.25
 #: A ring passes the keys on in at least this many blocks, and each rank's own in at least two.
 _FEWEST_BLOCKS = 16
 #: In elements received: what holding one costs, and what a step of a ring does.
@@ -38,7 +41,7 @@ class Step(NamedTuple):
 
 
 class Plan(NamedTuple):
-    #: The layouts of queries, keys, values and any mask while the ranks work.
+    #: The layouts of queries, keys, values and terms on the logits while the ranks work.
     operands: tuple[ShardTensorSpec, ...]
     #: That of the result, which is partial along the axes that keep their own keys.
     out: ShardTensorSpec
@@ -46,6 +49,8 @@ class Plan(NamedTuple):
     target: ShardTensorSpec
     #: The axes along which keys travel.
     ring: tuple[int, ...]
+    #: In elements received.
+    cost: float = 0.0
 
 
 def _zigzag(sides: Mapping[int, int], length: int) -> Cut:
@@ -68,14 +73,18 @@ def _gathers(old: ShardTensorSpec, new: ShardTensorSpec) -> bool:
 
 
 @cached_plan
-def plan_attention(specs: tuple[ShardTensorSpec, ...], is_causal: bool) -> Plan:
-    """For queries, keys, values and any mask, which have equally many dims. The queries have every batch dim."""
+def plans_for(specs: tuple[ShardTensorSpec, ...], is_causal: bool) -> list[Plan]:
+    """The cheapest plans for queries, keys, values and terms, which have equally many dims.
+
+    The queries have every batch dim.
+    """
     query, key, value = specs[:3]
     grid, batch = query.grid, string.ascii_lowercase[: len(query.shape) - 2]
     lengths = dict(zip(batch + "QK", (*query.shape[:-1], key.shape[-2]), strict=True))
+    terms = [batch + "Q_", batch + "K_", batch + "K_", *[batch + "QK"] * len(specs[3:])]
     operands = [
         Operand(spec, tuple(own if own in lengths and n > 1 else None for own, n in zip(term, spec.shape, strict=True)))
-        for spec, term in zip(specs, (batch + "Q_", batch + "K_", batch + "K_", batch + "QK"), strict=False)
+        for spec, term in zip(specs, terms, strict=True)
     ]
     shape, rows = (*query.shape[:-1], value.shape[-1]), operands[0].labels
     kept = [Operand(op.spec, tuple(label if label != "K" else None for label in op.labels)) for op in operands]
@@ -118,7 +127,31 @@ def plan_attention(specs: tuple[ShardTensorSpec, ...], is_causal: bool) -> Plan:
         return is_too_large, sent + _COST_OF_HOLDING * held + operations / OPERATIONS_PER_ELEMENT
 
     labels = [label for label, length in lengths.items() if length > 1]
-    return working(min(assignments(grid.shape, labels, lengths, [wanted, *(op.cuts for op in operands)]), key=cost))
+    candidates = assignments(grid.shape, labels, lengths, [wanted, *(op.cuts for op in operands)])
+    ranked = sorted(((cost(cuts), cuts) for cuts in candidates), key=lambda entry: entry[0])
+    is_too_large, least = ranked[0][0]
+    return [working(cuts)._replace(cost=own[1]) for own, cuts in ranked if own <= (is_too_large, _CLOSE * least)]
+
+
+@cached_plan
+def stages_of(plan: Plan) -> list[Plan]:
+    """The plan for each range of one batch dim, if the operands are large and each rank has all keys of its queries."""
+    query, key = plan.operands[:2]
+    shared = [dim for dim, length in enumerate(query.shape[:-2]) if key.shape[dim] == length]
+    held = {dim: min(cut.lengths) if (cut := query.cuts[dim]) else query.shape[dim] for dim in shared}
+    dim = max(held, key=held.__getitem__, default=0)
+    count = min(stages_for(query.largest_shard), held.get(dim, 1))
+    # With few heads and no other batch dim, this is a long sequence, whose operands are small beside its work.
+    if plan.ring or plan.out.partial or count < 2 or 4 * query.shape[dim] < min(query.shape[-2], key.shape[-2]):
+        return [plan]
+
+    def part(spec: ShardTensorSpec, window: Cut) -> ShardTensorSpec:
+        return spec.with_parts({dim: window}) if spec.shape[dim] > 1 else spec
+
+    return [
+        plan._replace(operands=tuple(part(spec, window) for spec in plan.operands), out=part(plan.out, window))
+        for window in windows(plan.target.cuts[dim], query.cuts[dim], query.shape[dim], count)
+    ]
 
 
 def _ring_cut(key: ShardTensorSpec, ring: Sequence[int], is_causal: bool) -> Cut:

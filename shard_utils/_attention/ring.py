@@ -21,7 +21,7 @@ from shardtensor._communication.movement import move, start_move
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._layout.strides import empty as empty_in_order
-from shardtensor._tensor.local import fetch, global_indices
+from shardtensor._tensor.local import global_indices
 
 _ALL = slice(None)
 
@@ -31,25 +31,24 @@ def _block(spec: ShardTensorSpec, cut: Cut | None) -> ShardTensorSpec:
 
 
 class Work:
-    """This rank's part. Its tensors are the queries, keys, values and any mask."""
+    """This rank's part of one stage. Its shards are the queries, keys, values and terms."""
 
-    def __init__(self, plan: Plan, tiling: Tiling, seed: Tensor, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, plan: Plan, tiling: Tiling, seed: Tensor, shards: Sequence[Tensor]) -> None:
         self.plan, self.tiling, self.seed, self.wide = plan, tiling, seed, tiling.form.wide
-        self.shards = [fetch(tensor, spec).detach() for tensor, spec in zip(tensors, plan.operands, strict=True)]
+        self.shards = [shard.detach() for shard in shards]
 
-    def _mask_columns(self, keys: ShardTensorSpec) -> slice | Tensor:
-        if not self.plan.ring or len(self.shards) < 4 or self.plan.operands[3].shape[-1] == 1:
+    def _columns(self, term: ShardTensorSpec, keys: ShardTensorSpec) -> slice | Tensor:
+        if not self.plan.ring or term.shape[-1] == 1:
             return _ALL
-        mask, device = self.plan.operands[3], self.shards[3].device
-        held, wanted = mask.box()[-1], keys.box()[-2]
+        held, wanted, device = term.box()[-1], keys.box()[-2], self.shards[0].device
         if len(held) == len(wanted) == 1:
             return slice(wanted[0][0] - held[0][0], wanted[0][1] - held[0][0])
         return torch.searchsorted(
-            global_indices(mask, -1, device).flatten(), global_indices(keys, -2, device).flatten()
+            global_indices(term, -1, device).flatten(), global_indices(keys, -2, device).flatten()
         )
 
-    def _steps(self) -> Iterator[tuple[Step, slice | Tensor, Iterator[Tile]]]:
-        """Each step, the columns of the mask that it uses, and its tiles."""
+    def _steps(self) -> Iterator[tuple[Step, list[slice | Tensor], Iterator[Tile]]]:
+        """Each step, the columns of each term that it uses, and its tiles."""
         specs, steps = self.plan.operands, steps_of(self.plan.operands[1], self.plan.ring)
 
         def send(step: Step) -> list[Callable[[], Tensor]]:
@@ -60,17 +59,18 @@ class Work:
             k, v = (wait() for wait in arriving)
             arriving = send(following) if following else []
             keys = _block(specs[1], step.visiting)
-            columns = self._mask_columns(keys)
-            mask = [mask[..., columns] for mask in self.shards[3:]]
-            yield step, columns, self.tiling.tiles(keys, [self.shards[0], k, v, *mask], self.seed)
+            columns = [self._columns(term, keys) for term in specs[3:]]
+            terms = [term[..., each] for term, each in zip(self.shards[3:], columns, strict=True)]
+            yield step, columns, self.tiling.tiles(keys, [self.shards[0], k, v, *terms], self.seed)
 
     def forward(self, order: Sequence[int]) -> list[Tensor]:
-        """The result, and if it was merged from parts, each row's largest logit and sum of weights."""
+        """The result, and if it was merged or the backend gives them, each row's largest logit and sum of weights."""
         spec, q = self.plan.out, self.shards[0]
         tiles = (tile for _, _, tiles in self._steps() for tile in tiles)
         if not self.tiling.form.is_partial:
-            results = [tile.forward()[0] for tile in tiles] or [q.new_empty(spec.local_shape)]
-            return [torch.cat(results, -2) if results[1:] else results[0]]
+            outputs = [tile.forward() for tile in tiles] or [self.tiling.form.empty_outputs(self.shards, True)]
+            rows = q.ndim - 2
+            return [torch.cat(parts, rows) if parts[1:] else parts[0] for parts in zip(*outputs, strict=True)]
         result = empty_in_order(spec.local_shape, tuple(order), q, self.wide).zero_()
         peak = result.new_full(result.shape[:-1], -math.inf)
         total = torch.zeros_like(peak)
@@ -82,7 +82,8 @@ class Work:
             factor, peak = (peak - finite(highest)).exp_(), highest
             total = move(total * factor, rows, rows.summed)
             result = move(result.mul_(factor[..., None]), spec, spec.summed)
-        return [result.div_(total.masked_fill(total == 0, 1)[..., None]).to(q.dtype), peak, total]
+        divisor = total.masked_fill(total == 0, 1) if self.tiling.form.is_safe else total
+        return [result.div_(divisor[..., None]).to(q.dtype), peak, total]
 
     def backward(self, grad: Tensor, outputs: Sequence[Tensor]) -> dict[int, Tensor]:
         """This rank's terms of the gradients, by place."""
@@ -138,7 +139,8 @@ def _merge(result: Tensor, peak: Tensor, total: Tensor, more: Tensor, their_peak
     peak.copy_(highest)
 
 
-def _add_gradients(sums: dict[int, _Sum], tile: Tile, mask_columns: slice | Tensor, grads: Gradients) -> None:
+def _add_gradients(sums: dict[int, _Sum], tile: Tile, columns: Sequence[slice | Tensor], grads: Gradients) -> None:
     for i, term in enumerate(grads):
         if term is not None:
-            sums[i].add(term, tile.columns if i in (1, 2) else tile.rows, mask_columns if i == 3 else _ALL)
+            rows = tile.columns if i in (1, 2) else tile.rows
+            sums[i].add(term, rows if sums[i].spec.shape[-2] > 1 else _ALL, columns[i - 3] if i > 2 else _ALL)

@@ -34,8 +34,7 @@ class Tile(NamedTuple):
         return for_shards(self.backend, self.form, self.tensors).forward(self.form, self.tensors)
 
     def backward(self, grad: Tensor, outputs: Tensors) -> Gradients:
-        result, peak, total = outputs
-        ours = result[..., self.rows, :], peak[..., self.rows], total[..., self.rows]
+        ours = [output[(slice(None),) * self.form.batch_dims + (self.rows,)] for output in outputs]
         backend = for_shards(self.backend, self.form, self.tensors)
         return backend.backward(self.form, self.tensors, grad[..., self.rows, :], ours)
 
@@ -71,12 +70,13 @@ class Tiling:
         #: For the diagonal, if the backend has no causal kernel.
         self.masked = form._replace(mask=Mask(spans, -math.inf, hides=False), needs_grad=(*form.needs_grad, False))
         self.backends = {} if dropout else {form: choose(form, device, queries.grid)}
+        self.gives_statistics = form.is_partial or self.backends[form].gives_statistics
         self.has_causal_kernel = self.backends.get(form) is FLASH
         if is_causal and not dropout and not self.has_causal_kernel:
             self.backends[self.masked] = choose(self.masked, device, queries.grid)
 
     def tiles(self, keys: ShardTensorSpec, tensors: Tensors, seed: Tensor) -> Iterator[Tile]:
-        """``tensors`` are the queries, a block of keys and values laid out as ``keys``, and its columns of any mask."""
+        """``tensors`` are the queries, a block of keys and values laid out as ``keys``, and its columns of each term."""
         q, k, v, *mask = tensors
         if not (q.numel() and k.numel()):
             return
@@ -94,7 +94,7 @@ class Tiling:
                 rows, columns, Dropout(self.dropout, seed).backend(starts[..., rows, :], places[columns]), form, parts
             )
 
-        if mask and mask[0].shape[-2] > 1:
+        if len(mask) == 1 and mask[0].shape[-2] > 1:  # Torch's fused kernels take a copy of it.
             for rows in _strips(slice(0, q.shape[-2]), limit // mask[0][..., 0, :].numel()):
                 yield tile(rows, slice(None), self.form, [mask[0][..., rows, :]])
         elif not self.is_causal:

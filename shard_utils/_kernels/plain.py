@@ -13,7 +13,7 @@ from shard_utils._kernels.interface import Backend, Tensors
 from shard_utils._kernels.outer import OuterProjection
 from shard_utils._kernels.selection import choose
 from shard_utils._products.autocast import to_autocast_dtype
-from shard_utils._products.recipes import gradients_of
+from shard_utils._products.contraction import gradients_of
 from shardtensor._base.context import local_kernel
 from shardtensor._communication.exchange import accumulation_dtype
 from shardtensor._tensor.local import grid_of

@@ -16,12 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shard_utils._products.autocast import to_autocast_dtype
-from shard_utils._products.chunk_loops import contract_turn
 from shard_utils._products.contraction import contract, linear
-from shard_utils._products.deferred import defer_product, fuse_product
 from shard_utils._products.schedules import Product
 from shardtensor._base.context import local_kernel
-from shardtensor._dispatch.deferral import promise_of
 from shardtensor._tensor.local import grid_of
 from shardtensor._tensor.tensor import ShardTensor
 
@@ -84,11 +81,7 @@ def _pair(first: Term, second: Term, output: str) -> Tensor:
     (left_labels, left), (right_labels, right) = _summed(first, second[0] + output), _summed(second, first[0] + output)
     if not (isinstance(left, ShardTensor) or isinstance(right, ShardTensor)):
         return torch.einsum(f"{left_labels},{right_labels}->{output}", left, right)
-    product = Product(left_labels, right_labels, output)
-    for special_case in (fuse_product, contract_turn, defer_product):
-        if (result := special_case(product, left, right)) is not None:
-            return result
-    return contract(product, left, right)
+    return contract(Product(left_labels, right_labels, output), left, right)
 
 
 def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
@@ -115,13 +108,6 @@ def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
     return _pair(terms[0], terms[1], output)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if promise_of(x) is None or not weight.numel():
-        return linear(x, weight, bias)
-    result = einsum("...z,yz->...y", (x, weight)).contiguous()
-    return result if bias is None else result + bias
-
-
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     if not (left.ndim and right.ndim) or left.shape[-1] != right.shape[-2 if right.ndim > 1 else 0]:
         return NotImplemented
@@ -131,7 +117,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         and left.dtype == right.dtype
         and left.numel()
     ):
-        return _linear(left, right.t(), None)
+        return linear(left, right.t(), None)
     rows, columns = "i" * (left.ndim > 1), "j" * (right.ndim > 1)
     result = einsum(f"...{rows}k,...k{columns}->...{rows}{columns}", (left, right))
     return result if result is NotImplemented else result.contiguous()
@@ -171,7 +157,7 @@ def _linear_handler(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
     x, weight, bias = to_autocast_dtype(given["input"], given["weight"], given.get("bias"))
     fits = weight.ndim == 2 and x.shape[-1:] == weight.shape[1:] and x.dtype == weight.dtype
-    return _linear(x, weight, bias) if fits and (bias is None or bias.dtype == x.dtype) else NotImplemented
+    return linear(x, weight, bias) if fits and (bias is None or bias.dtype == x.dtype) else NotImplemented
 
 
 _REQUIRED_NDIM: dict[Any, int] = {torch.mm: 2, Tensor.mm: 2, torch.bmm: 3, Tensor.bmm: 3}

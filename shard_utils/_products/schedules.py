@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from shard_utils._products.stages import stages_for
 from shardtensor._communication.movement import traffic
 from shardtensor._dispatch.layouts import Operand, choose_cuts, spec_for
 from shardtensor._layout.block import domain_for
@@ -26,11 +26,6 @@ Cuts = dict[str, Cut]
 OPERATIONS_PER_ELEMENT = 4096
 #: No working set is streamed to get it below this many elements.
 SMALLEST_BUDGET = 2**14
-
-#: A stage of a pipeline has at least this many elements, as shorter messages do not fill a link.
-_SMALLEST_STAGE = 2**20
-#: With this many, only a quarter of the traffic is not hidden behind a product.
-_MOST_STAGES = 4
 
 _forced: list[str] = []
 
@@ -49,10 +44,6 @@ def contraction_schedule(name: str) -> Iterator[None]:
         yield
     finally:
         _forced.pop()
-
-
-def stages_for(elements: int) -> int:
-    return max(1, min(_MOST_STAGES, elements // _SMALLEST_STAGE))
 
 
 class Product(NamedTuple):
@@ -77,35 +68,36 @@ class Product(NamedTuple):
 
     def order(self, labels: str) -> list[int]:
         """The memory order in which an operand needs no copy to enter a batched matrix product."""
-        ranking = self.out + self.summed
+        ranking = self.natural().out + self.summed
         return sorted(range(len(labels)), key=lambda dim: ranking.index(labels[dim]))
 
+    def memory_order(self) -> list[int]:
+        """That of the result, which is torch's own."""
+        return [self.out.index(label) for label in self.natural().out]
 
-@dataclass(frozen=True)
-class Schedule:
-    #: The layouts of the operands and of the result while the ranks multiply.
+
+class Schedule(NamedTuple):
+    #: How the labels are cut while the ranks multiply, and the layouts of the operands and the result that follow.
+    cuts: Cuts
     left: ShardTensorSpec
     right: ShardTensorSpec
     out: ShardTensorSpec
     #: The layout in which the result is returned.
     target: ShardTensorSpec
-    #: If the working layouts take too much memory: the label to go through in blocks, and their bounds.
-    streamed: str | None = None
-    blocks: tuple[tuple[int, int], ...] = ()
-    #: For one turn of a loop over a sharded dim: what tells the turns apart.
-    turn: tuple[int, ...] | None = None
-    #: Whether the next block's operands travel while a block is multiplied.
-    overlaps: bool = False
-
-    def steps_within(self, budget: int) -> int:
-        return round(max(spec.largest_shard for spec in (self.left, self.right, self.out)) / budget)
+    #: The label to go through in stages, and how many there are.
+    label: str = ""
+    stages: int = 1
 
 
-def schedule(
-    product: Product, left: ShardTensorSpec, right: ShardTensorSpec, like: ShardTensorSpec | None, for_training: bool
-) -> Schedule:
+def term_spec(spec: ShardTensorSpec, labels: str, cuts: Cuts) -> ShardTensorSpec:
+    """The layout of a product's result, of which each rank has a term if labels that it lacks are cut."""
+    summed = (axis for label, cut in cuts.items() if label not in labels for axis in cut.axes)
+    return spec_for(spec.grid, spec.shape, tuple(labels), cuts).with_partial(summed)
+
+
+def schedule(product: Product, left: ShardTensorSpec, right: ShardTensorSpec, like: ShardTensorSpec | None) -> Schedule:
     forced = _forced[-1] if _forced else None
-    return _schedule(product, left.summed, right.summed, like, for_training, forced)
+    return _schedule(product, left.summed, right.summed, like, forced)
 
 
 @cached_plan
@@ -114,53 +106,37 @@ def _schedule(
     left: ShardTensorSpec,
     right: ShardTensorSpec,
     like: ShardTensorSpec | None,
-    for_training: bool,
     forced: str | None,
 ) -> Schedule:
     grid = left.grid
     lengths = dict(zip(product.left + product.right, left.shape + right.shape, strict=True))
-    shape = [lengths[label] for label in product.out]
     target = like or _natural_layout(product, left, right, lengths)
     operands = [Operand(left, tuple(product.left)), Operand(right, tuple(product.right))]
     wanted = Operand(target, tuple(product.out)).cuts
-    budget = max(left.largest_shard, right.largest_shard, target.largest_shard, SMALLEST_BUDGET)
 
-    def working(cuts: Cuts, turn: tuple[int, ...] | None = None) -> Schedule:
-        summed = (axis for label in product.summed if label in cuts for axis in cuts[label].axes)
-        out = spec_for(grid, shape, tuple(product.out), cuts).with_partial(summed)
+    def working(cuts: Cuts) -> Schedule:
         ours, theirs = (spec_for(grid, operand.spec.shape, operand.labels, cuts) for operand in operands)
-        return Schedule(ours, theirs, out, target, turn=turn)
-
-    # A block of rows stays where it is, and the other operand comes to it, once for the whole loop.
-    for block, other in sorted(itertools.permutations(operands), key=lambda pair: -pair[0].stored):
-        if block.spec.window and other.stored <= max(math.prod(shape), block.stored):
-            return working(joined_cuts(block.cuts, wanted), block.spec.window)
+        return Schedule(cuts, ours, theirs, term_spec(target, product.out, cuts), target)
 
     def moved(plan: Schedule) -> int:
         return traffic(left, plan.left) + traffic(right, plan.right)
 
-    in_place = working(joined_cuts(*(op.cuts for op in sorted(operands, key=lambda op: -op.stored)), wanted))
-    if not moved(in_place) and 2 * traffic(in_place.out, target) <= max(left.largest_shard, right.largest_shard):
-        return in_place
-
     def cost(cuts: Cuts) -> float:
         plan = working(cuts)
         operations = math.prod(max(cuts[label].lengths) if label in cuts else n for label, n in lengths.items())
-        # Backward reverses the movements of a plan that fits in memory, but plans two new products for any other.
-        passes = 1.5 if for_training and (plan.out.partial or plan.steps_within(budget) > 1) else 1
-        return passes * (moved(plan) + traffic(plan.out, target)) + operations / OPERATIONS_PER_ELEMENT
+        return moved(plan) + traffic(plan.out, target) + operations / OPERATIONS_PER_ELEMENT
 
-    known = [wanted, *(operand.cuts for operand in operands)]
-    labels = product.batch + "".join(label for label in lengths if label not in product.batch)
-    candidates = list(assignments(grid.shape, [label for label in labels if lengths[label] > 1], lengths, known))
-    if forced == "channels":
-        candidates = [
-            cuts for cuts in candidates if cuts and set(cuts) <= set(product.batch) and _uses_all(cuts, target)
-        ] or candidates
-    cuts = wanted if forced == "summa" else min(candidates, key=cost)
-    return _within(
-        budget, working(cuts), product, {label: n for label, n in lengths.items() if label not in cuts}, operands
-    )
+    largest, other = sorted(operands, key=lambda operand: -operand.stored)
+    plan = working(joined_cuts(largest.cuts, other.cuts, wanted))
+    if 8 * moved(plan) + 2 * traffic(plan.out, target) > largest.spec.largest_shard:
+        known = [wanted, *(operand.cuts for operand in operands)]
+        labels = [label for label in dict.fromkeys((*product.batch, *lengths)) if lengths[label] > 1]
+        candidates = list(assignments(grid.shape, labels, lengths, known))
+        if forced == "channels":
+            batched = [cuts for cuts in candidates if cuts and set(cuts) <= set(product.batch)]
+            candidates = [cuts for cuts in batched if _uses_all(cuts, target)] or candidates
+        plan = working(wanted if forced == "summa" else min(candidates, key=cost))
+    return _in_stages(plan, product, lengths, (left, right, target))
 
 
 def _uses_all(cuts: Cuts, spec: ShardTensorSpec) -> bool:
@@ -213,20 +189,27 @@ def assignments(mesh: tuple[int, ...], labels: list[str], lengths: dict[str, int
             yield dict(zip(options, chosen, strict=True))
 
 
-def _within(budget: int, plan: Schedule, product: Product, uncut: dict[str, int], operands: list[Operand]) -> Schedule:
-    """Stream the plan if it would hold much more than a shard of the largest tensor."""
+def _in_stages(
+    plan: Schedule, product: Product, lengths: dict[str, int], outside: Sequence[ShardTensorSpec]
+) -> Schedule:
+    """Choose the label along which a stage of every tensor is smallest."""
     sizes = list(zip(product, (spec.largest_shard for spec in (plan.left, plan.right, plan.out)), strict=True))
-    steps = plan.steps_within(budget)
-    if steps <= 1 or not uncut:
-        return plan
+    shard = max(SMALLEST_BUDGET, *(spec.largest_shard for spec in outside))
+    wanted = round(max(size for _, size in sizes) / shard * stages_for(shard))
+    # Stages of a dim that arrives cut are sent by few ranks at a time.
+    arrives_cut = {
+        label for labels, spec in zip(product, outside, strict=True) for label in Operand(spec, tuple(labels)).cuts
+    }
+
+    def count(label: str) -> int:
+        return min(wanted, min(plan.cuts[label].lengths) if label in plan.cuts else lengths[label])
 
     def drawbacks(label: str) -> tuple[float, bool, bool]:
-        peak = max(size / min(steps, uncut[label]) if label in labels else size for labels, size in sizes)
-        # Blocks of a dim that arrives cut are sent by few ranks at a time.
-        return max(peak, 1.5 * budget), any(label in operand.cuts for operand in operands), label not in product.batch
+        peak = max(size / count(label) if label in labels else size for labels, size in sizes)
+        return max(peak, 1.5 * shard), label in arrives_cut, label not in product.batch
 
-    label = min(uncut, key=drawbacks)
-    # Two blocks then exist at a time, so each is half as large.
-    overlaps = stages_for(budget) > 1 and uncut[label] >= 2 * steps
-    blocks = tuple(part[0] for part in Cut.balanced({0: steps * (1 + overlaps)}, uncut[label]).parts if part)
-    return replace(plan, streamed=label, blocks=blocks, overlaps=overlaps) if len(blocks) > 1 else plan
+    labels = [label for label in lengths if count(label) > 1 and (label in product.batch or label not in plan.cuts)]
+    if not labels:
+        return plan
+    label = min(sorted(labels, key=lambda label: -count(label)), key=drawbacks)
+    return plan._replace(label=label, stages=count(label))

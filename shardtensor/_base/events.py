@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 COLLECTIVE, GATHER, MISSED_FUSION, PLAIN_TENSOR = "collective", "gather", "missed fusion", "plain tensor"
+STORED = "stored"
 
 #: Takes the kind of event, its bytes, and a few words on it.
 Listener = Callable[[str, int, str], None]

@@ -41,6 +41,8 @@ class Selection:
         ]
         self._scattered = {dim: place for dim, place in enumerate(places) if len(place) > 1}
         self.is_scattered = bool(self._scattered)
+        #: The smallest range of each dim that holds the box.
+        self.hull = tuple((place[0][0], place[-1][1]) if place else (0, 0) for place in places)
 
     def _narrow(self, local: Tensor) -> Tensor:
         for dim, start, length in self._narrowed:
@@ -52,6 +54,11 @@ class Selection:
         for dim, place in self._scattered.items():
             local = local.index_select(dim, runs.indices(place, local.device))
         return local
+
+    def read_hull(self, hull: Tensor) -> Tensor:
+        for dim, place in self._scattered.items():
+            hull = hull.index_select(dim, runs.indices(runs.shift(place, -place[0][0]), hull.device))
+        return hull
 
     def write(self, local: Tensor, values: Tensor, combine: Combine | None = None) -> None:
         if not self._scattered:

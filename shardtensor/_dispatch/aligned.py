@@ -75,9 +75,7 @@ class AlignedPlan:
             for i, (old, new) in enumerate(zip(specs, self.inputs, strict=True))
             if (i in self.lost or self.in_place) and _spread(new) < _spread(old) and new.largest_shard >= largest
         ]
-        # Turns of a loop over a sharded dim differ in their window; what else they need moves once.
-        self.turn = next((spec.window for spec in self.inputs if spec.window), None)
-        self.turns = [None if spec.window else self.turn for spec in specs]
+        self.equation, self.cuts = parsed, cuts
         self.is_idle = any(not cut.part(grid.coordinate) for cut in cuts.values())
         self.dtypes = [meta if meta is None else meta.dtype for meta in self.metas]
         self.must_rehearse = any(0 in cut.lengths for cut in cuts.values()) and not self.may_fail
@@ -106,9 +104,7 @@ class AlignedPlan:
             report_gather(call, call.tensors[i], self.inputs[i], self.lost.get(i), is_routine)
         if self.in_place:
             return self._write(call)
-        shards = [
-            fetch(t, spec, None, turn) for t, spec, turn in zip(call.tensors, self.inputs, self.turns, strict=True)
-        ]
+        shards = [fetch(tensor, spec) for tensor, spec in zip(call.tensors, self.inputs, strict=True)]
         if self.keeps_contiguity:
             shards = [s.contiguous() if t.is_contiguous() else s for s, t in zip(shards, call.tensors, strict=True)]
         result = self._run(call, shards)
@@ -126,8 +122,8 @@ class AlignedPlan:
         assert isinstance(target, ShardTensor)
         # Other ranks' copies were taken before the write; an operand that aliases this rank's must be too.
         shards = [
-            fetch(t, spec, None, turn) if t is target else owned(fetch(t, spec, None, turn), target)
-            for t, spec, turn in zip(others, self.inputs[1:], self.turns[1:], strict=True)
+            fetch(t, spec) if t is target else owned(fetch(t, spec), target)
+            for t, spec in zip(others, self.inputs[1:], strict=True)
         ]
         with target._shards.writing(self.inputs[0]) as local:
             self._run(call, [local, *shards])
@@ -137,7 +133,7 @@ class AlignedPlan:
         output, dtype = self.outputs[index], self.dtypes[index]
         if output is None or dtype is None or (local is None and not self.is_idle):
             return None
-        spec, final, global_strides = output
+        spec = output[0]
         if local is None:
             device = call.kwargs.get("device") or next((t.device for t in call.tensors if t.ndim), call.grid.device)
             local = torch.zeros(spec.local_shape, dtype=dtype, device=device)
@@ -146,6 +142,11 @@ class AlignedPlan:
                 f"The rule for {call.op} promises a shard of shape {spec.local_shape}, but the op gave "
                 f"{tuple(local.shape)}. An op that takes the length of a sharded dim as an argument needs a handler."
             )
+        return self.finished(index, local)
+
+    def finished(self, index: int, local: Tensor) -> ShardTensor:
+        """A result in the layout in which it is returned, from the shard that the op computed."""
+        spec, final, global_strides = self.outputs[index]  # type: ignore[misc]
         order = strides.order_of(global_strides)
         if spec is not final and not (spec.partial and spec.cuts == final.cuts and _context.defers_sums()):
             local, spec = move(local, spec, final, order), final

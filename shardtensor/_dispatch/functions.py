@@ -16,7 +16,6 @@ from shardtensor._base import context as _context
 from shardtensor._base.errors import ShardingError
 from shardtensor._base.trees import map_tensors, tensors_in
 from shardtensor._dispatch.call import is_strided
-from shardtensor._dispatch.deferral import promise_of
 from shardtensor._dispatch.registry import BACKWARD_ENTRIES, function_handlers, takes_dtensors
 from shardtensor._dispatch.scalars import across_meshes
 from shardtensor._tensor import conversion as _conversion
@@ -41,11 +40,6 @@ def dispatch(func: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: 
         args, kwargs = concrete(args), {name: concrete(value) for name, value in kwargs.items()}
     if (_has_dtensor(args) or (kwargs and _has_dtensor(kwargs.values()))) and func not in takes_dtensors:
         return _with_dtensors(func, args, kwargs)
-    for arg in args[:2]:
-        if isinstance(arg, ShardTensor) and arg._promise and (promise := promise_of(arg)):
-            result = promise.absorb(arg, func, args, kwargs)
-            if result is not NotImplemented:
-                return result
     if handler := function_handlers.get(func):
         tensors = tensors_in([*args, *kwargs.values()])
         with _torch.no_function_handlers():
@@ -154,7 +148,7 @@ def _deepcopy(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         )
     result = memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
     result.grad = copy.deepcopy(tensor.grad, memo)
-    attributes = {name: value for name, value in vars(tensor).items() if name not in ("_shards", "_origin", "_promise")}
+    attributes = {name: value for name, value in vars(tensor).items() if name != "_shards"}
     vars(result).update(copy.deepcopy(attributes, memo))
     return result
 

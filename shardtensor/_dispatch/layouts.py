@@ -92,7 +92,7 @@ def choose_cuts(
         if cut and set(cut.axes) <= set(free):
             chosen[label] = cut
         elif cut is None or (label in output and label not in sharded[0].stored_labels):
-            chosen[label] = grid.cut(free[:1], lengths[label])
+            chosen[label] = _recut(grid, free[0], lengths[label], cut)
     return chosen
 
 
@@ -118,8 +118,14 @@ def _tile(
     chosen = {}
     for axis, label in enumerate(label for label in labels if label in longest):
         cut = claims[label]
-        chosen[label] = cut if cut and cut.axes == (axis,) else grid.cut((axis,), lengths[label])
+        chosen[label] = cut if cut and cut.axes == (axis,) else _recut(grid, axis, lengths[label], cut)
     return chosen
+
+
+def _recut(grid: Grid, axis: int, length: int, old: Cut | None) -> Cut:
+    """Cut a dim along another axis. A merged one is cut between its rows, so that it can be split again."""
+    unit = old.unit if old and not length % old.unit else 1
+    return merge(grid.cut((axis,), length // unit), length // unit, None, unit)  # type: ignore[return-value]
 
 
 def layout_by_length(grid: Grid, shape: Sequence[int], models: Iterable[ShardTensorSpec]) -> ShardTensorSpec:

@@ -18,6 +18,7 @@ from shardtensor._base.trees import tensors_in
 from shardtensor._dispatch import functions, ops, registry, shortcuts
 from shardtensor._layout.block import active
 from shardtensor._layout.plans import plans
+from shardtensor._tensor.lazy import is_lazy
 from shardtensor._tensor.local import is_born
 from shardtensor._tensor.tensor import implements
 
@@ -43,7 +44,7 @@ def dispatch(func: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: 
     with _torch.no_function_handlers():
         key, tensors = shortcuts.signature((func, _torch.is_autocasting()), args, kwargs)
         for tensor in tensors:
-            if getattr(tensor, "_promise", None):
+            if is_lazy(tensor):
                 key = None
         if active and is_born(tensors):  # Only the block's mode passes that mark on.
             key = None

@@ -18,10 +18,12 @@ from shardtensor._dispatch import registry, shortcuts, variants, viewing
 from shardtensor._dispatch.aligned import AlignedPlan
 from shardtensor._dispatch.call import Call, is_strided, to_meta
 from shardtensor._dispatch.fallback import check_overlap, run_gathered
+from shardtensor._dispatch.streaming import StreamedPlan, with_streaming
 from shardtensor._layout import strides
 from shardtensor._layout.grid import LARGE
 from shardtensor._layout.plans import keep, plans
 from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor import lazy
 from shardtensor._tensor.gradients import watch
 from shardtensor._tensor.local import owned
 from shardtensor._tensor.shards import Shards
@@ -46,7 +48,9 @@ calls = _Calls()
 def dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with _torch.no_function_handlers(), local_work():
         key, tensors = shortcuts.signature(op, args, kwargs)
-        if shortcut := plans.get(key):
+        shortcut = plans.get(key)
+        has_lazy = type(shortcut) is not viewing.ViewPlan and any(map(lazy.is_lazy, tensors))
+        if shortcut and not has_lazy:
             for tensor in tensors:
                 if tensor.requires_grad:
                     watch(tensor)
@@ -56,7 +60,7 @@ def dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
                 result, is_direct = shortcuts.take(shortcut, op, args, kwargs), True
         elif op not in registry.user_handlers:
             result, plan = _run_planned(op, args, kwargs)
-            is_direct = isinstance(plan, AlignedPlan) and plan.is_direct
+            is_direct = isinstance(plan, AlignedPlan | StreamedPlan) and plan.is_direct and not has_lazy
             if key and is_direct:
                 shortcuts.learn(key, result)
             elif key and isinstance(plan, viewing.ViewPlan):
@@ -152,9 +156,13 @@ def _plan_computation(call: Call) -> Plan:
         if equation := rule.equation(*args, **kwargs):
             aligned = AlignedPlan(call, rule, equation, meta)
             if not aligned.lost:
-                return aligned
+                return with_streaming(call, aligned, meta)
             otherwise = otherwise if aligned.in_place else aligned
-    return functools.partial(_run_handler, handler.run, meta, otherwise) if handler else otherwise
+    return (
+        with_streaming(call, functools.partial(_run_handler, handler.run, meta, otherwise), meta)
+        if handler
+        else otherwise
+    )
 
 
 def _run_handler(run: Callable[..., Any], meta: Any, otherwise: Plan, call: Call) -> Any:
@@ -175,6 +183,8 @@ def _like_serial(result: Tensor, meta: Tensor, call: Call) -> Tensor:
         result = ShardTensor(Shards(result, ShardTensorSpec.whole(call.grid, result.shape), result.stride()))
     if result.shape != meta.shape:
         return result
+    if result._shards.is_lazy and result._shards.is_followed:
+        return lazy.settled(lazy.cast(result._shards.node(), meta.dtype), meta.stride())
     local = owned(result._shards.read().to(meta.dtype), *call.tensors)
     local = strides.in_order(local, strides.order_of(meta.stride()))
     return ShardTensor(Shards(local, result._shards.spec, meta.stride()))

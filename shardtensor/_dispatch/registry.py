@@ -46,6 +46,8 @@ class Handler:
 
 rules: dict[OpOverload, Rule] = {}
 handlers: dict[OpOverload, Handler] = {}
+#: For a call with a lazy operand: a function that may know its result already, and else gives None.
+rewrites: dict[OpOverload, Callable[..., Any]] = {}
 views: dict[OpOverload, Callable[..., Any]] = {}
 user_handlers: dict[OpOverload, Callable[..., Any]] = {}
 function_handlers: dict[Callable[..., Any], Callable[..., Any]] = {}

@@ -14,7 +14,7 @@ from shardtensor._base.trees import map_tensors, tensors_in
 from shardtensor._dispatch import equations, registry
 from shardtensor._dispatch.layouts import Operand, choose_cuts, spec_for
 from shardtensor._tensor.conversion import join_pieces, local_piece
-from shardtensor._tensor.local import grid_of, spec_of
+from shardtensor._tensor.local import grid_of, owned, spec_of
 from shardtensor._tensor.tensor import ShardTensor
 
 
@@ -77,6 +77,9 @@ def local_map(function: Callable[..., Any], equation: str) -> Callable[..., Any]
                 if len(set(found)) > 1 or not found[0][2]:
                     raise ShardingError(f'The results of {function} do not have the layout that "{equation}" declares.')
                 result = join_pieces(local, spec)
+                for tensor in (result, *tensors) if owned(local, *tensors) is not local else ():
+                    if isinstance(tensor, ShardTensor):  # A write to one of them reaches the other unseen.
+                        tensor._shards.expose()
                 return join_pieces(local_piece(result, spec.summed), spec.summed) if spec.partial else result
 
             return map_tensors(join, results)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,43 +15,11 @@ from shardtensor._dispatch import registry
 from shardtensor._dispatch.call import Call
 from shardtensor._dispatch.fallback import report_gather
 from shardtensor._layout import strides
-from shardtensor._layout.block import domain_for
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.shards import Form, Shards, View
 from shardtensor._tensor.tensor import ShardTensor
 
 aten = torch.ops.aten
-
-
-class Origin(NamedTuple):
-    """Where a slice of a domain dim came from."""
-
-    parent: weakref.ref[ShardTensor]
-    dim: int
-    start: int
-    #: The checkpoint region and grad mode in which it was taken.
-    scope: tuple[object, bool]
-
-
-def autograd_scope() -> tuple[object, bool]:
-    return _torch.checkpoint_region(), torch.is_grad_enabled()
-
-
-def slice_origin(tensor: Tensor) -> tuple[ShardTensor, int, int] | None:
-    """For a slice of a domain dim: the tensor, dim and start that it was cut from.
-
-    None if autograd would record a use of that tensor here differently than when the slice was taken.
-    """
-    origin = tensor._origin if isinstance(tensor, ShardTensor) else None
-    parent = origin.parent() if origin and origin.scope == autograd_scope() else None
-    if origin is None or parent is None or parent._shards.root is not tensor._shards.root:  # type: ignore[attr-defined]
-        return None
-    return (parent, origin.dim, origin.start) if parent.requires_grad == tensor.requires_grad else None
-
-
-def state_of(tensor: ShardTensor) -> object:
-    """A value that changes when the tensor is written to, or when autograd would record a use of it differently."""
-    return id(tensor._shards), tensor._shards.root.writes, tensor.requires_grad, autograd_scope()
 
 
 class _Route:
@@ -107,29 +74,7 @@ def plan(call: Call) -> Callable[[Call], Any]:
     if not isinstance(meta, Tensor):
         routes = [_Route(*each) for each in zip(steps, meta, strict=True)]
         return ViewPlan(lambda base: [route.take(base) for route in routes])
-    route, sliced = _Route(steps, meta), _sliced_dim(call, meta)
-    if not sliced and not (call.op is aten.slice.Tensor and meta.shape == base.shape):
-        return ViewPlan(route.take)
-
-    def with_origin(base: ShardTensor) -> ShardTensor:
-        result = route.take(base)
-        if sliced:
-            result._origin = Origin(weakref.ref(base), *sliced, autograd_scope())
-        elif base._origin:
-            result._origin = base._origin
-        return result
-
-    return ViewPlan(with_origin)
-
-
-def _sliced_dim(call: Call, meta: Tensor) -> tuple[int, int] | None:
-    if call.op is not aten.slice.Tensor:
-        return None
-    base, dim, start, stop, step = [*call.args] + [0, None, None, 1][len(call.args) - 1 :]
-    is_domain = base._shards.spec.cuts[dim] or base.shape[dim] in domain_for(call.specs)
-    if step != 1 or not is_domain or meta.shape == base.shape:
-        return None
-    return dim % base.ndim, slice(start, stop).indices(base.shape[dim])[0]
+    return ViewPlan(_Route(steps, meta).take)
 
 
 def _of_whole(call: Call, meta: Any) -> Any:

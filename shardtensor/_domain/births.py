@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -19,6 +20,7 @@ from shardtensor._dispatch.layouts import birth_layout
 from shardtensor._layout.block import Block
 from shardtensor._layout.grid import LARGE
 from shardtensor._layout.strides import order_of
+from shardtensor._lazy import policy
 from shardtensor._rules import factories
 from shardtensor._rules.random import KEYED, is_large_draw
 from shardtensor._tensor.local import whole
@@ -42,8 +44,10 @@ def run_plain_op(block: Block, op: OpOverload, args: Any, kwargs: dict[str, Any]
     if defers_sums():  # The gradients of plain tensors must stay plain.
         return NotImplemented
     if result_shape := _result_shape(op):
-        is_pair = _makes_pair(block, tensors_in(args), torch.Size(result_shape(*args)))
-        return ops.dispatch(op, args, kwargs) if is_pair and not _must_stay_plain() else NotImplemented
+        is_large = _makes_pair(block, tensors_in(args), torch.Size(result_shape(*args))) or _repeats_rows(
+            block, op, args
+        )
+        return ops.dispatch(op, args, kwargs) if is_large and not _must_stay_plain() else NotImplemented
     # Under inference_mode, ops such as einsum and outer arrive before they are decomposed.
     if torch.is_inference_mode_enabled() and (composite := _torch.composite_kernel(op)):
         with block.mode():
@@ -95,6 +99,18 @@ def _makes_pair(block: Block, operands: Sequence[Tensor], shape: torch.Size) -> 
     if shape.numel() <= max(stored) or len(block.domain.dims(shape)) < 2:
         return False
     return birth_layout(block.grid, block.domain, shape, max(t.itemsize for t in operands)) is not None
+
+
+def _repeats_rows(block: Block, op: OpOverload, args: Any) -> bool:
+    """Whether it is a look-up that is much larger than its table, such as a weight matrix for each atom."""
+    if op is not aten.index.Tensor or any(t.device.type != block.grid.device.type for t in tensors_in(args)):
+        return False
+    table, indices = args
+    if any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(indices)) or len(indices) > table.ndim:
+        return False
+    rows = math.prod(length for length, index in zip(table.shape, indices, strict=False) if index is not None)
+    size = table.nbytes // max(rows, 1) * math.prod(_broadcast_shape(indices))
+    return size >= max(LARGE, 8 * table.nbytes) and policy.is_worth_streaming(size)
 
 
 def _broadcast_shape(*args: Any) -> Sequence[int]:

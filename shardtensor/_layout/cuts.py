@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from shardtensor._layout import runs
@@ -36,6 +36,8 @@ class Cut:
     parts: tuple[Runs, ...]
     #: Where the dim starts in a longer one that it was sliced from. Only schedules look at it.
     window: int | None = None
+    #: For a merged dim, the length of the whole dims inside the one that is cut. Only layouts of products look at it.
+    unit: int = field(default=1, compare=False)
 
     @staticmethod
     def from_lengths(sides: Mapping[int, int], lengths: Sequence[int]) -> Cut:
@@ -112,11 +114,12 @@ def merge(outer: Cut | None, outer_length: int, inner: Cut | None, inner_length:
     """The cut of two dims flattened into one."""
     if not (outer or inner):
         return None
-    return Cut.build(
+    merged = Cut.build(
         _joint_extents(outer, inner),
         lambda at: runs.product(_part(outer, outer_length, at), _part(inner, inner_length, at), inner_length),
         next((cut.window for cut in (outer, inner) if cut and cut.window is not None), None),
     )
+    return replace(merged, unit=outer.unit * inner_length) if outer and not inner else merged
 
 
 def split(cut: Cut | None, outer_length: int, inner_length: int) -> tuple[Cut | None, Cut | None] | None:

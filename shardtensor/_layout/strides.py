@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -48,3 +49,13 @@ def canonical(tensor: Tensor, order: Order) -> Tensor:
     if tensor.stride() == dense or not tensor.permute(order).is_contiguous():
         return tensor
     return tensor.as_strided(tensor.shape, dense).detach()
+
+
+def reshape_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
+    """The smallest runs of old and of new dims that hold the same elements. Dims of length one are left out."""
+    olds, news = ([dim for dim, length in enumerate(shape) if length != 1] for shape in (old, new))
+    while olds:
+        group: tuple[list[int], list[int]] = [olds.pop(0)], [news.pop(0)]
+        while (excess := math.prod(old[d] for d in group[0]) - math.prod(new[d] for d in group[1])) != 0:
+            group[excess > 0].append((news if excess > 0 else olds).pop(0))
+        yield group

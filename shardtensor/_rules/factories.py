@@ -16,6 +16,9 @@ from shardtensor._layout import strides
 from shardtensor._layout.block import domain_for
 from shardtensor._layout.grid import LARGE, Grid
 from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._lazy import policy
+from shardtensor._lazy.nodes import Constant
+from shardtensor._tensor import lazy
 from shardtensor._tensor.gradients import input_layout
 from shardtensor._tensor.local import assemble
 from shardtensor._tensor.tensor import ShardTensor
@@ -78,6 +81,9 @@ def layout_like(x: ShardTensor, shape: Sequence[int], itemsize: int) -> ShardTen
 def empty_shards(
     spec: ShardTensorSpec, dtype: torch.dtype, device: torch.device, order: Sequence[int] | None = None
 ) -> Tensor:
+    if policy.is_worth_streaming(spec.largest_shard * dtype.itemsize) and not dtype.is_complex:
+        device = torch.empty(0, device=device).device
+        return lazy.tensor_of(Constant(None, spec, dtype, device), strides.dense_strides(spec.shape, order))
     layout = strides.dense_strides(spec.local_shape, order)
     return assemble(torch.empty_strided(spec.local_shape, layout, dtype=dtype, device=device), spec, order)
 

@@ -16,8 +16,10 @@ from shardtensor._layout import runs
 from shardtensor._layout.block import domain_for
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._lazy import policy, views
 from shardtensor._rules.along_dims import along
 from shardtensor._rules.reductions import own_shard
+from shardtensor._tensor import lazy
 from shardtensor._tensor.gradients import input_layout
 from shardtensor._tensor.local import allocate, assemble, fetch, global_indices, grid_of, owned, spec_of
 from shardtensor._tensor.tensor import ShardTensor
@@ -30,6 +32,11 @@ def _grown(spec: ShardTensorSpec, shape: Sequence[int], dim: int) -> ShardTensor
     domain = domain_for([input_layout(spec.grid, shape) or spec])
     spec = resized(spec, shape)
     return tiled(spec.summed, [dim]) if not spec.cuts[dim] and shape[dim] in domain else spec
+
+
+def _streams(spec: ShardTensorSpec, *pieces: Tensor) -> bool:
+    is_large = policy.is_worth_streaming(spec.largest_shard * pieces[0].dtype.itemsize)
+    return bool(spec.largest_shard) and (is_large or any(map(lazy.is_lazy, pieces)))
 
 
 def sharded_copy(x: Tensor, *others: Tensor | None) -> ShardTensor:
@@ -68,6 +75,9 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         elif dim < ndim - 1 or not lead.cut_axes:  # A whole last dim of a sharded tensor holds channels.
             joined = _grown(lead.summed, shape, dim)
     pieces = zip(tensors, itertools.pairwise(bounds), strict=True)
+    if _streams(joined, *tensors) and len({tensor.dtype for tensor in tensors}) == 1:
+        nodes = [lazy.node_of(tensor, joined.sliced(dim, *span)) for tensor, span in pieces]
+        return lazy.settled(views.joined(nodes, dim, joined))
     return assemble(torch.cat([fetch(tensor, joined.sliced(dim, *span)) for tensor, span in pieces], dim), joined)
 
 
@@ -80,7 +90,12 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 def slice_backward(grad: ShardTensor, shape: Sequence[int], dim: int, start: int, end: int, step: int) -> Tensor:
     spec = grad._shards.spec
     may_grow = grad.shape[dim] == 1 or shape.count(shape[dim]) > 1
-    result = allocate(_grown(spec, shape, dim) if may_grow else resized(spec, shape), torch.zeros, grad)
+    spec = _grown(spec, shape, dim) if may_grow else resized(spec, shape)
+    if step == 1 and grad.numel() and _streams(spec, grad):
+        dim, start = dim % len(shape), slice(start, end).indices(shape[dim])[0]
+        piece = lazy.node_of(grad, spec.sliced(dim, start, start + grad.shape[dim]))
+        return lazy.settled(views.padded([(piece, start)], dim, spec))
+    result = allocate(spec, torch.zeros, grad)
     aten.slice.Tensor(result, dim, start, end, step).copy_(grad)
     return result
 

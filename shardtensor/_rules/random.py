@@ -27,6 +27,7 @@ from shardtensor._layout.block import active, current_block
 from shardtensor._layout.grid import LARGE, Grid
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._layout.strides import dense_strides, order_of
+from shardtensor._lazy.nodes import Node, Op, leaf
 from shardtensor._tensor.compiling import check_values
 from shardtensor._tensor.local import assemble, global_indices
 from shardtensor._tensor.tensor import ShardTensor
@@ -82,18 +83,46 @@ def uniform_at(index: Tensor, key: Tensor) -> Tensor:
 
 def _fill(x: Tensor, generator: Generator, values: Callable[[Tensor], Tensor]) -> Tensor:
     """Set each element to ``values`` of 64 random bits."""
-    steps = dense_strides(tuple(x.shape))
-    with local_work(), contextlib.ExitStack() as stack:
+    with local_work():
         if isinstance(x, ShardTensor):
             spec = x._shards.spec.summed
-            key, local = random_key(spec.grid, x.device, generator), stack.enter_context(x._shards.writing(spec))
+            key = random_key(spec.grid, x.device, generator)
         else:
-            spec = ShardTensorSpec.whole(active[-1].grid, x.shape)
-            key, local = _own_key(x.device, generator), x
-        offsets = [global_indices(spec, dim, x.device) * step for dim, step in enumerate(steps)]
-        for block, index in _blocks(local, offsets, max(_SMALLEST_BLOCK, local.numel() // _BLOCKS)):
-            block.copy_(values(_hash(index, key)))
+            spec, key = ShardTensorSpec.whole(active[-1].grid, x.shape), _own_key(x.device, generator)
+        offsets = [global_indices(spec, dim, x.device) * step for dim, step in enumerate(dense_strides(spec.shape))]
+        if isinstance(x, ShardTensor) and x._shards.can_redefine and x.ndim and not x._shards.spec.partial:
+            x._shards.redefine(_draws(spec, x.dtype, values, key, offsets))
+            return x
+        with x._shards.writing(spec) if isinstance(x, ShardTensor) else contextlib.nullcontext(x) as local:
+            _draw_into(local, values, key, offsets, max(_SMALLEST_BLOCK, local.numel() // _BLOCKS))
     return x
+
+
+def _draw_into(
+    local: Tensor, values: Callable[[Tensor], Tensor], key: Tensor, offsets: Sequence[Tensor], limit: int
+) -> None:
+    for block, index in _blocks(local, offsets, limit):
+        block.copy_(values(_hash(index, key)))
+
+
+def _draws(
+    spec: ShardTensorSpec,
+    dtype: torch.dtype,
+    values: Callable[[Tensor], Tensor],
+    key: Tensor,
+    offsets: Sequence[Tensor],
+) -> Node:
+    """A node that draws any block again from the key, so that a dropout mask takes no memory."""
+
+    def draw(key: Tensor, *offsets: Tensor) -> Tensor:
+        block = key.new_empty([offset.shape[dim] for dim, offset in enumerate(offsets)], dtype=dtype)
+        _draw_into(block, values, key, offsets, max(_SMALLEST_BLOCK, spec.largest_shard // _BLOCKS))
+        return block
+
+    dims = [tuple(dim if other == dim else None for other in range(len(offsets))) for dim in range(len(offsets))]
+    lines = (spec.with_dims((1, None) if dim is None else spec.dims[dim] for dim in each) for each in dims)
+    inputs = [leaf(key, spec.with_dims(())), *map(leaf, offsets, lines)]
+    return Op(draw, inputs, [(), *dims], spec, dtype)
 
 
 def _unit(words: Tensor, bits: int = 53) -> Tensor:

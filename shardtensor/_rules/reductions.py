@@ -16,6 +16,8 @@ from shardtensor._communication.movement import move
 from shardtensor._dispatch.equations import term
 from shardtensor._dispatch.registry import handler, overloads, rule
 from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._lazy.nodes import Term
+from shardtensor._tensor import lazy
 from shardtensor._tensor.gradients import note_layout
 from shardtensor._tensor.local import assemble, assemble_sum, fetch
 from shardtensor._tensor.tensor import ShardTensor
@@ -76,13 +78,21 @@ def _widened(x: Tensor) -> Tensor:
 
 
 @handler(*_SUMS)
-def sum_(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
-    (local, spec), dims = own_shard(x), reduced_dims(x, dim)
+def sum_(x: ShardTensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+    spec, dims = x._shards.spec.summed, reduced_dims(x, dim)
     dtype = dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
     wide = accumulation_dtype(dtype)
     note_layout(x)
-    total = (local if wide == dtype else local.to(dtype)).sum(dims, keepdim, dtype=wide)
-    return assemble_sum(total, reduced_spec(spec, dims, keepdim), dtype)
+    terms = reduced_spec(spec, dims, keepdim)
+
+    def add_up(local: Tensor) -> Tensor:
+        return (local if wide == dtype else local.to(dtype)).sum(dims, keepdim, dtype=wide)
+
+    if not lazy.is_lazy(x):
+        return assemble_sum(add_up(fetch(x, spec)), terms, dtype)
+    kept = tuple(None if d in dims else d for d in range(x.ndim) if keepdim or d not in dims)
+    term = Term(add_up, [lazy.node_of(x, spec)], [tuple(range(x.ndim))], spec, wide)
+    return lazy.summed(term, kept, terms, dtype)
 
 
 @handler(aten.nansum.default)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,22 +13,14 @@ from shardtensor._dispatch.registry import view
 from shardtensor._layout import cuts
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.spec import ShardTensorSpec as Spec
+from shardtensor._layout.strides import reshape_groups
+from shardtensor._lazy.views import Change
 from shardtensor._tensor.shards import View
 
 aten = torch.ops.aten
 
 #: A merged dim lists its intervals. Past this many per rank, it is cheaper to move the data.
 _MOST_INTERVALS = 2**16
-
-
-def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
-    """The smallest runs of old and of new dims that hold the same elements. Dims of length one are left out."""
-    olds, news = ([dim for dim, length in enumerate(shape) if length != 1] for shape in (old, new))
-    while olds:
-        group: tuple[list[int], list[int]] = [olds.pop(0)], [news.pop(0)]
-        while (excess := math.prod(old[d] for d in group[0]) - math.prod(new[d] for d in group[1])) != 0:
-            group[excess > 0].append((news if excess > 0 else olds).pop(0))
-        yield group
 
 
 def _surviving_unit_dims(spec: Spec, shape: Sequence[int]) -> dict[int, int]:
@@ -75,7 +67,7 @@ def _split(cut: Cut | None, lengths: Sequence[int]) -> list[Cut | None] | None:
 
 
 def _step(needs: Spec, spec: Spec) -> View:
-    return View(needs, spec, lambda local: local.view(spec.local_shape))
+    return View(needs, spec, lambda local: local.view(spec.local_shape), change=Change())
 
 
 @view(aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
@@ -89,7 +81,7 @@ def reshape(spec: Spec, result: Tensor, *_: Any) -> list[View]:
     needs = spec.gathered(dim for dim, length in enumerate(spec.shape) if length == 1 and dim not in units)
     new_cuts = {new: spec.cuts[old] for old, new in units.items()}
     merged, aligned = [], []
-    for olds, news in _groups(spec.shape, shape):
+    for olds, news in reshape_groups(spec.shape, shape):
         needs = _mergeable(needs, olds)
         length, cut = _merged(needs, olds)
         merged.append((length, cut))

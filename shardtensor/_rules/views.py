@@ -13,6 +13,7 @@ from shardtensor._dispatch.registry import view
 from shardtensor._layout import cuts, runs
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.spec import ShardTensorSpec as Spec
+from shardtensor._lazy.views import Change
 from shardtensor._tensor.gradients import input_layout
 from shardtensor._tensor.shards import View
 
@@ -21,12 +22,13 @@ aten = torch.ops.aten
 
 @view(aten.alias.default, aten.detach.default, aten.lift_fresh.default)
 def alias(spec: Spec, result: Tensor) -> list[View]:
-    return [View(spec, spec, aten.alias.default)]
+    return [View(spec, spec, aten.alias.default, change=Change())]
 
 
 @view(aten.permute.default)
 def permute(spec: Spec, result: Tensor, dims: Sequence[int]) -> list[View]:
-    return [View(spec, spec.with_dims(spec.dims[dim] for dim in dims), lambda local: local.permute(list(dims)))]
+    permuted, change = spec.with_dims(spec.dims[dim] for dim in dims), Change(tuple(dim % len(dims) for dim in dims))
+    return [View(spec, permuted, lambda local: local.permute(list(dims)), change=change)]
 
 
 @view(aten.transpose.int, aten.t.default)
@@ -41,7 +43,7 @@ def transpose(spec: Spec, result: Tensor, first: int = 0, second: int = -1) -> l
 def unsqueeze(spec: Spec, result: Tensor, dim: int) -> list[View]:
     dims = spec.dims
     dims.insert(dim % result.ndim, (1, None))
-    return [View(spec, spec.with_dims(dims), lambda local: local.unsqueeze(dim))]
+    return [View(spec, spec.with_dims(dims), lambda local: local.unsqueeze(dim), change=Change())]
 
 
 @view(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
@@ -51,7 +53,7 @@ def squeeze(spec: Spec, result: Tensor, dim: int | Sequence[int] | None = None) 
     asked = range(ndim) if dim is None or not ndim else [d % ndim for d in ([dim] if isinstance(dim, int) else dim)]
     dropped = [d for d in asked if spec.shape[d] == 1]
     kept = spec.with_dims(each for d, each in enumerate(spec.dims) if d not in dropped)
-    return [View(spec.gathered(dropped), kept, lambda local: local.squeeze(dropped))]
+    return [View(spec.gathered(dropped), kept, lambda local: local.squeeze(dropped), change=Change())]
 
 
 @view(aten.expand.default)
@@ -65,7 +67,9 @@ def expand(spec: Spec, result: Tensor, *_: Any, **__: Any) -> list[View]:
             is_expanded = dim < new or spec.shape[dim - new] != result.shape[dim]
             if cut and is_expanded and set(cut.axes).isdisjoint(expanded.cut_axes + expanded.partial):
                 expanded = expanded.with_cuts({dim: cut})
-    return [View(needs, expanded, lambda local: local.expand(expanded.local_shape))]
+    kept = (dim if length == result.shape[new + dim] else None for dim, length in enumerate(spec.shape))
+    change = Change((None,) * new + tuple(kept))
+    return [View(needs, expanded, lambda local: local.expand(expanded.local_shape), change=change)]
 
 
 @view(aten.slice.Tensor)
@@ -80,15 +84,13 @@ def slice_(
     kept = sliced.box()[dim]
     first = runs.count_below(needs.box()[dim], start + kept[0][0] * step) if kept else 0
     stop = first + runs.count(kept) * step
-    return [View(needs, sliced, lambda local: aten.slice.Tensor(local, dim, first, stop, step))]
+    change = Change(start=(dim, start)) if step == 1 else None
+    return [View(needs, sliced, lambda local: aten.slice.Tensor(local, dim, first, stop, step), change=change)]
 
 
 @view(aten.select.int)
 def select(spec: Spec, result: Tensor, dim: int, index: int) -> list[View]:
     index %= spec.shape[dim]
-    if spec.cuts[dim] is None:
-        rest = spec.with_dims(each for d, each in enumerate(spec.dims) if d != dim % len(spec.shape))
-        return [View(spec, rest, lambda local: local.select(dim, index))]
     (row,) = slice_(spec, result, dim, index, index + 1)
     return [row, *squeeze(row.spec, result, dim)]
 

@@ -55,6 +55,7 @@ def layout_of(tensor: ShardTensor) -> Layout:
 def wrap(local: Tensor, layout: Layout, global_strides: Sequence[int]) -> ShardTensor:
     shards = Shards(local, layout.spec, tuple(map(int, global_strides)))
     shards.declared_partial, shards.is_copy = layout.declared_partial, layout.is_copy and is_fake(local)
+    shards.is_exposed = not is_fake(local)  # A graph's results may share memory in ways that only it knows.
     return ShardTensor(shards)
 
 

@@ -139,6 +139,7 @@ def _partial_axes(placements: Sequence[Placement] | None, spec: ShardTensorSpec)
 
 @implements("to_local")
 def to_local(tensor: ShardTensor, grad_placements: Sequence[Placement] | None) -> Tensor:
+    tensor._shards.expose()
     return local_piece(tensor, tensor.spec, _partial_axes(grad_placements, tensor.spec))
 
 
@@ -227,6 +228,7 @@ def from_local(
     _, _, strides = max(everyone, key=lambda piece: math.prod(piece[1]))
     with local_work():
         tensor = join_pieces(_as_sum(local.to(grid.device), spec, placements), spec, order_of(strides))
+    tensor._shards.is_exposed = True
     # Inside a block this is a step of some algorithm, such as a user's handler, more often than a new sample.
     if not active:
         return as_sample(tensor)
@@ -245,13 +247,15 @@ def from_dtensor(dtensor: DTensor) -> ShardTensor:
         local = dtensor.to_local(grad_placements=spec.summed.placements)
         local = local.wait() if hasattr(local, "wait") and not local.requires_grad else local
         # DTensor gives an empty shard any shape with no elements.
-        return join_pieces(
-            local if local.numel() else local.reshape(spec.local_shape), spec, order_of(dtensor.stride())
-        )
+        local = local if local.numel() else local.reshape(spec.local_shape)
+        tensor = join_pieces(local, spec, order_of(dtensor.stride()))
+    tensor._shards.is_exposed = True
+    return tensor
 
 
 @implements("to_dtensor")
 def to_dtensor(tensor: ShardTensor) -> DTensor:
+    tensor._shards.expose()
     placements = _plain_placements(tensor)
     spec = parse.chunked_spec(tensor.spec.grid, tensor.spec.shape, placements)
     with local_work():

@@ -48,9 +48,12 @@ class _Conform(_Hook):
         self._spec = leaf.spec.summed
 
     def __call__(self, grad: Tensor | None) -> Tensor | None:
-        if grad is None or (isinstance(grad, ShardTensor) and grad._shards.spec == self._spec):
+        if grad is None:
             return None
-        return implementation.reshard(grad, self._spec)
+        conformed = implementation.reshard(grad, self._spec)
+        if conformed._shards.is_lazy:  # It would keep activations alive until the optimiser reads it.
+            conformed._shards.read()
+        return None if conformed is grad else conformed
 
 
 class _FinishLeaf(_Hook):
@@ -96,9 +99,10 @@ class _FinishResult(_Hook):
 
 
 def _can_wait(grad: ShardTensor) -> bool:
-    """Whether finishing a gradient takes communication that this backward pass may put off."""
+    """Whether finishing a gradient takes work that this backward pass may put off."""
     spec = grad._shards.spec
-    return bool(spec.partial or spec.cut_axes) and spec.grid.size > 1 and _context.defers_sums()
+    is_worthwhile = spec.grid.size > 1 or grad._shards.is_lazy
+    return bool(spec.partial or spec.cut_axes) and is_worthwhile and _context.defers_sums()
 
 
 def _only_accumulates(node: Any) -> bool:

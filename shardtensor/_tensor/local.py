@@ -67,15 +67,14 @@ def spec_of(tensor: Tensor, grid: Grid) -> ShardTensorSpec:
     return tensor._shards.spec if isinstance(tensor, ShardTensor) else ShardTensorSpec.whole(grid, tensor.shape)
 
 
-def fetch(tensor: Tensor, spec: ShardTensorSpec, order: Sequence[int] | None = None, turn: object = None) -> Tensor:
-    """This rank's shard of ``tensor`` under ``spec``. Do not write to it.
+def fetch(tensor: Tensor, spec: ShardTensorSpec, order: Sequence[int] | None = None) -> Tensor:
+    """This rank's shard of ``tensor`` under ``spec``; only to be read.
 
-    If it has to be assembled, ``order`` lists its dims from outermost in memory. A loop that fetches
-    the same thing on every turn passes a ``turn`` that differs each time, and the data moves once.
+    If it has to be assembled, ``order`` lists its dims from outermost in memory.
     """
     order = None if order is None else tuple(order)
     if isinstance(tensor, ShardTensor):
-        return tensor._shards.fetch(spec, order, turn)
+        return tensor._shards.fetch(spec, order)
     return move(tensor, spec_of(tensor, spec.grid), spec, order) if spec.cut_axes or spec.partial else tensor
 
 
@@ -122,5 +121,5 @@ def rebind(tensor: ShardTensor, to: Tensor) -> ShardTensor:
     """Point a tensor at another's data and geometry, as ``squeeze_`` and ``resize_`` do."""
     assert isinstance(to, ShardTensor)
     _torch.copy_geometry(tensor, to)
-    tensor._shards, tensor._origin = to._shards, None
+    tensor._shards = to._shards
     return tensor

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,7 +15,18 @@ from shardtensor._communication.movement import move, move_back, traffic
 from shardtensor._layout.domain import current
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._layout.strides import Order, canonical, order_of
+from shardtensor._lazy import policy
+from shardtensor._lazy.evaluation import before_write, shard, store
+from shardtensor._lazy.nodes import Node, leaf
+from shardtensor._lazy.views import Change, Rearranged, base_of
 from shardtensor._torch.compiling import GraphBreak, is_recording
+from shardtensor._torch.tracing import is_tracing, outside_tracing
+
+T = TypeVar("T")
+
+#: A view of a view keeps its parent up to this depth.
+_LONGEST_CHAIN = 24
+_READ = "an op needs all of it"
 
 
 class View(NamedTuple):
@@ -28,6 +39,8 @@ class View(NamedTuple):
     apply: Callable[[Tensor], Tensor]
     #: For a step that computes its values (conjugation), the way back.
     undo: Callable[[Tensor], Tensor] | None = None
+    #: The same step for the lazy graph, if that can follow it.
+    change: Change | None = None
 
 
 class Form:
@@ -44,12 +57,12 @@ class Form:
 
 
 class Shards:
-    """Making a view never communicates. A view that no rank can take of its own shard is *indirect*:
-    it keeps its parent, fetches from it on every read and sends back on every write.
+    """A tensor's shard is stored, or it is a node of the lazy graph, or it is a view of another tensor's.
+
+    Making a view never communicates. A view that no rank can take of its own shard is *indirect*: it fetches from its
+    parent on every read and sends back on every write.
     """
 
-    #: For a value that nothing has read yet, how to compute the shard.
-    compute: Callable[[], Tensor] | None = None
     #: The storage offset that the unsharded tensor would have.
     offset = 0
     #: The owner of the memory, if this is a view. Its ``writes`` counts for all aliases.
@@ -59,15 +72,19 @@ class Shards:
     declared_partial = False
     #: Whether this stands, in a graph that is being compiled, for a copy of an indirect view's shard.
     is_copy = False
+    #: Whether other code holds the memory as a plain tensor, and may write to it unseen.
+    is_exposed = False
     #: Whether it was made from plain tensors alone, and is sharded only because a block chose so.
     is_born = False
-    #: Snapshots that share this memory until it is written to.
-    _snapshots: weakref.WeakSet[Shards] | None = None
-    #: For such a snapshot, whose memory it is.
-    _lender: Shards | None = None
+    is_indirect = False
+    _is_borrowed = False
+    _node: Node | None = None
     _parent: Shards | None = None
     _step: View | None = None
-    _kept: dict[ShardTensorSpec, tuple[int, set[Any], Tensor]] | None = None
+    #: How many views lead from the root to this one, if the lazy graph can follow them all.
+    _distance: int | None = 0
+    #: The latest copy in another layout, with the count of writes that it is good for.
+    _kept: tuple[int, Any, Any] | None = None
     _lent: tuple[int, Tensor] | None = None
 
     def __init__(self, local: Tensor, spec: ShardTensorSpec, strides: tuple[int, ...]) -> None:
@@ -78,6 +95,29 @@ class Shards:
         self.dtype, self.device = local.dtype, local.device
         #: The domain of the sample that it belongs to, or of the block that made it.
         self.domain = current.domain
+
+    @staticmethod
+    def of_node(node: Node, strides: tuple[int, ...], is_borrowed: bool = False) -> Shards:
+        shards = Shards.__new__(Shards)
+        shards.spec, shards.strides, shards.dtype, shards.device = node.spec, strides, node.dtype, node.device
+        shards._local, shards._is_borrowed, shards.domain = None, is_borrowed, current.domain
+        if is_tracing():  # The compiler tells a fake tensor by what it stores.
+            shards._placeholder = torch.empty(0, dtype=node.dtype, device=node.device)
+        shards._hold(node)
+        return shards
+
+    def _hold(self, node: Node) -> None:
+        if not self._is_borrowed:
+            if node.is_stored or node.is_fixed or node.consumers or node.holders:  # It needs memory of its own.
+                node = Rearranged(node, tuple(range(len(node.shape))), node.spec)
+            node.order = self.order
+        self._node = node
+        node.holders.add(self)
+
+    @cached_property
+    def _placeholder(self) -> Tensor:
+        with outside_tracing():
+            return torch.empty(0, dtype=self.dtype, device=self.device)
 
     @cached_property
     def form(self) -> Form:
@@ -92,50 +132,113 @@ class Shards:
         return self.base or self
 
     @property
-    def is_indirect(self) -> bool:
-        return self._parent is not None
+    def is_lazy(self) -> bool:
+        node = (self.base or self)._node
+        return node is not None and not node.is_stored
+
+    @property
+    def is_deferred(self) -> bool:
+        node = self.root._node
+        return node is not None and node.is_deferred and self._distance is not None
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether the lazy graph can refer to the value, and would learn of a write to it."""
+        return self._distance is not None and not self.root.is_exposed
 
     @property
     def is_at_hand(self) -> bool:
         """Whether reading the shard takes neither computing nor communicating."""
-        return not self.compute and (not self.is_indirect or bool(self._lent and self._lent[0] == self.root.writes))
+        return not self.is_lazy and (not self.is_indirect or bool(self._lent and self._lent[0] == self.root.writes))
 
     @property
     def stored(self) -> Tensor:
-        """The plain tensor that holds the memory."""
-        return self._local if self._local is not None else self._link()[0].stored
+        """The plain tensor that holds the memory. A lazy value has an empty one."""
+        if self._local is not None:
+            return self._local
+        if self._parent:
+            return self._parent.stored
+        return self._node.value if self._node and self._node.value is not None else self._placeholder
 
     @property
     def memory(self) -> list[Tensor]:
         """Every plain tensor from which a later read may be served."""
-        return [self.stored, *(self._lent[1:] if self._lent else ()), *(self._parent.memory if self._parent else ())]
+        own = [self.stored, *(self._lent[1:] if self._lent else ())]
+        if self._local is None and self._parent:
+            return own + self._parent.memory
+        if self.is_lazy and self._node and (value := base_of(self._node).value) is not None:
+            return [*own, value]
+        return own
 
     def _link(self) -> tuple[Shards, View]:
         assert self._parent and self._step
         return self._parent, self._step
 
     def viewed(self, step: View, strides: tuple[int, ...], offset: int, dtype: torch.dtype) -> Shards:
-        view = Shards(self.stored, step.spec, strides)
-        view.domain = view.domain or self.domain
-        view.base, view.offset, view.dtype, view.declared_partial = self.root, offset, dtype, self.declared_partial
-        if self._local is not None and not self.compute and not step.undo and _same_shards(self.spec, step.needs):
-            try:
-                view._local = step.apply(self._local)
-                return view
-            except RuntimeError:  # Strides that allow a view of the whole need not allow it of a shard.
-                pass
+        view = Shards.__new__(Shards)
+        view.spec, view.strides, view.dtype, view.device = step.spec, strides, dtype, self.device
+        view.domain = current.domain or self.domain
+        view.base, view.offset, view.declared_partial = self.root, offset, self.declared_partial
         view._local, view._parent, view._step = None, self, step
-        if is_recording() and not self.root.compute:
+        view.is_indirect = self.is_indirect or bool(step.undo) or not same_shards(self.spec, step.needs)
+        can_follow = step.change and not view.is_indirect and self._distance is not None and step.spec.largest_shard
+        view._distance = self._distance + 1 if can_follow and self._distance < _LONGEST_CHAIN else None  # type: ignore[operator]
+        view._take_from_parent()
+        if view._local is None and is_recording() and not self.is_lazy:
             view.lend()  # If the view is an output, the compiler asks for it only after backward, which is too late.
         return view
 
-    def snapshot(self) -> Shards:
-        """The present values, which later writes do not reach. They are only copied if there is such a write."""
-        snapshot, root = Shards(self.read(), self.spec, self.strides), self.root._lender or self.root
-        snapshot._lender = root
-        root._snapshots = root._snapshots or weakref.WeakSet()
-        root._snapshots.add(snapshot)
-        return snapshot
+    def _take_from_parent(self) -> None:
+        parent, step = self._link()
+        if parent._local is None or self.is_indirect:
+            self.is_indirect |= parent.is_indirect
+            return
+        try:
+            self._local = step.apply(parent._local)
+        except RuntimeError:  # Strides that allow a view of the whole need not allow it of a shard.
+            self.is_indirect = True
+        if self._local is not None and self._distance is None:
+            self._parent = None
+
+    def node(self) -> Node:
+        """The present value, for a tensor that ``is_followed``."""
+        if self.base:
+            parent, step = self._link()
+            assert step.change
+            return step.change.apply(parent.node(), self.spec)
+        if self._node is None:
+            self._node = leaf(self.read(), self.spec)
+            self._node.holders.add(self)
+        return self._node
+
+    def settle(self) -> None:
+        policy.settle(self.root.node())
+
+    @property
+    def can_redefine(self) -> bool:
+        """Whether a write may just change how the value is computed."""
+        if self._parent is None or self._distance is None:
+            return self.is_lazy and self.base is None and not self._is_borrowed
+        parent, step = self._link()
+        return bool(step.change and step.change.is_reversible(self.spec)) and parent.can_redefine
+
+    def redefine(self, node: Node) -> None:
+        if self.base:
+            parent, step = self._link()
+            assert step.change
+            return parent.redefine(step.change.undo(node, parent.node()))
+        self.node().holders.discard(self)
+        self.writes += 1
+        self._hold(node)
+        return self.settle()
+
+    def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
+        """``make()``, or what it gave last time if the tensor has not changed. The turns of a loop move it once."""
+        if self._kept is None or self._kept[:2] != (self.root.writes, key):
+            self._kept = self.root.writes, key, make()
+            if isinstance(self._kept[2], Node):
+                self._kept[2].holders.add(self)
+        return self._kept[2]
 
     def _through(self, staged: Tensor) -> tuple[Tensor, Tensor]:
         step = self._link()[1]
@@ -147,37 +250,42 @@ class Shards:
 
     def read(self) -> Tensor:
         """This rank's shard, with any pending sum still pending."""
-        if self.compute:
-            self._local, self.compute = self.compute(), None
         if self._local is not None:
+            return self._local
+        if self.base is None:
+            if self._is_borrowed:
+                return shard(self.node(), _READ)
+            # Another tensor object, so that the memory's count of users tells whether anyone still holds it.
+            self._local = store(self.node(), _READ).detach()
             return self._local
         if self._lent and self._lent[0] == self.root.writes:
             return self._lent[1]
+        if self.is_lazy and self.is_followed and 2 * self.spec.largest_shard < self.root.spec.largest_shard:
+            return shard(self.node(), _READ)
         parent, step = self._link()
-        return self._through(parent.fetch(step.needs))[1]
+        theirs = parent.fetch(step.needs)
+        self._take_from_parent()
+        return self._through(theirs)[1] if self._local is None else self._local
 
-    def fetch(self, spec: ShardTensorSpec, order: Order | None = None, turn: object = None) -> Tensor:
-        """This rank's shard under another layout; only to be read.
-
-        A loop that needs the same thing on every turn passes something that differs between
-        turns, and the data moves once. Meeting a turn again means that a new loop has begun.
-        """
+    def fetch(self, spec: ShardTensorSpec, order: Order | None = None) -> Tensor:
+        """This rank's shard under another layout; only to be read."""
         if spec is self.spec:
             return self.read()
         if self.spec.partial and not spec.partial and not self.declared_partial and spec.cuts == self.spec.cuts:
-            turn = object()  # A deferred sum is done once, however many ops read it.
-        if not turn or not (self.is_indirect or traffic(self.spec, spec)):
-            return move(self.read(), self.spec, spec, order or self.order)
-        writes, turns, kept = (self._kept or {}).get(spec, (-1, set(), None))
-        if kept is None or writes != self.root.writes or turn in turns:
-            self._kept = None
-            turns, kept = set(), move(self.read(), self.spec, spec, order or self.order)
-            self._kept = {spec: (self.root.writes, turns, kept)}
-        turns.add(turn)
-        return kept
+            # A deferred sum is done once, however many ops read it.
+            return self.remembered("sum", lambda: move(self.read(), self.spec, spec, order or self.order))
+        return move(self.read(), self.spec, spec, order or self.order)
+
+    def expose(self) -> None:
+        """Get ready for writes that will come unseen, at any time."""
+        self._expect_write()
+        self.root.is_exposed = True
 
     def lend(self) -> Tensor:
-        """This rank's shard, for code that may write to it unseen. Asking again does not communicate."""
+        """This rank's shard, for code that may write to it unseen before it returns. Asking again is free."""
+        self.root.read()
+        if not self.is_indirect:
+            self.read()
         if not self.is_indirect:
             self._expect_write()
             self._local = canonical(self.read(), self.order)
@@ -189,18 +297,18 @@ class Shards:
         root = self.root
         if root.is_copy:
             raise GraphBreak("a write through a view whose elements lie on other ranks")
-        if root.compute:
-            root.read()
+        root.read()
         root.writes += 1
-        while root._snapshots:
-            snapshot = root._snapshots.pop()
-            snapshot._local, snapshot._lender = snapshot.read().clone(), None
+        if node := root._node:
+            root._node = root._kept = None
+            node.holders.discard(root)
+            before_write(node)
 
     @contextmanager
     def writing(self, spec: ShardTensorSpec) -> Iterator[Tensor]:
         """This rank's shard under ``spec``, to change in place. Every alias sees the change."""
         self._expect_write()
-        if not _same_shards(self.spec, spec):
+        if not same_shards(self.spec, spec):
             with self.writing(self.spec) as own:
                 staged = move(own, self.spec, spec, self.order).clone()
                 before = None if spec.is_partition else staged.clone()
@@ -238,7 +346,7 @@ def _store(target: Tensor, values: Tensor) -> None:
     target.copy_(values)
 
 
-def _same_shards(first: ShardTensorSpec, second: ShardTensorSpec) -> bool:
+def same_shards(first: ShardTensorSpec, second: ShardTensorSpec) -> bool:
     if first is second or first == second:
         return True
     same_shape = first.local_shape == second.local_shape

@@ -67,10 +67,6 @@ class ShardTensor(Tiles, Tensor):
     """
 
     _shards: Shards
-    #: For a slice of a sharded dim, what it was cut from.
-    _origin: Any = None
-    #: For a value that may never need computing, what it is made of.
-    _promise: Any = None
 
     def __new__(cls, shards: Shards) -> ShardTensor:
         if not isinstance(shards, Shards):

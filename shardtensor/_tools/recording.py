@@ -111,7 +111,7 @@ class Recording(TorchFunctionMode):
                 continue
             self._sources[id(output)] = name, output
             # Reading a deferred product, or watching its gradient, would undo the very fusion that is to be checked.
-            is_deferred = isinstance(output, ShardTensor) and output._shards.root.compute
+            is_deferred = isinstance(output, ShardTensor) and output._shards.is_deferred
             if not is_deferred and is_strided(output) and not output.is_meta and not groups.is_batched(output):
                 self.values[name] = copy_of(output)
                 if output.requires_grad:

@@ -155,3 +155,33 @@ def shares_memory(first: Tensor, second: Tensor) -> bool:
 def gradient_hooks(tensor: Tensor) -> Any:
     """The tensor's ordered dict of hooks, or None."""
     return tensor._backward_hooks
+
+
+def memory_identity(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def is_only_user_of_memory(tensor: Tensor) -> bool:
+    """Whether no other tensor shares its storage. The storage's Python object counts as one user."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2
+
+
+@contextmanager
+def outside_selective_checkpoints() -> Iterator[None]:
+    """Take off the stack the modes with which selective checkpointing replays ops by their order."""
+    stack = [torch._C._get_dispatch_stack_at(depth) for depth in range(torch._C._len_torch_dispatch_stack())]
+    places = [depth for depth, mode in enumerate(stack) if type(mode).__module__ == "torch.utils.checkpoint"]
+    above = stack[places[0] :] if places else []
+    others = [mode for mode in above if type(mode).__module__ != "torch.utils.checkpoint"]
+    _replace_modes(len(above), others)
+    try:
+        yield
+    finally:
+        _replace_modes(len(others), above)
+
+
+def _replace_modes(count: int, modes: Sequence[TorchDispatchMode]) -> None:
+    for _ in range(count):
+        torch._C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        push_mode(mode)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -87,6 +88,16 @@ class FsdpUnit:
             if any(getattr(each, "_unsharded_param", None) is tensor for each in unit.group.fsdp_params):
                 return unit
         return None
+
+    def before_reducing(self, hook: Callable[[], None]) -> None:
+        """Call this before the unit reads its parameters' gradients. It replaces an earlier one."""
+        reduce = weakref.WeakMethod(type(self.group).post_backward.__get__(self.group))
+
+        def post_backward(*args: Any) -> None:
+            hook()
+            reduce()(*args)  # type: ignore[misc]
+
+        self.group.post_backward = post_backward
 
     @property
     def mesh(self) -> DeviceMesh:

@@ -15,6 +15,7 @@ from torch.autograd.graph import save_on_cpu
 
 from shardtensor._base.context import local_work
 from shardtensor._layout.strides import in_order, order_of
+from shardtensor._lazy.evaluation import computed_once
 from shardtensor._tensor.shards import Shards
 from shardtensor._tensor.tensor import ShardTensor
 
@@ -30,9 +31,11 @@ def _pack(pack: Callable[[Tensor], Any], tensor: Tensor) -> Any:
         if not isinstance(tensor, ShardTensor):
             return pack(tensor)
         shards = tensor._shards
-        if shards.is_indirect or shards.root.compute or 0 in shards.strides:  # A copy would only add memory.
+        if shards.is_indirect or shards.is_deferred or 0 in shards.strides:  # A copy would only add memory.
             return tensor.detach()
-        return _SavedShard(shards, pack(shards.read()))
+        return _SavedShard(
+            shards, pack(computed_once(shards.node()) if shards.is_lazy and shards.is_followed else shards.read())
+        )
 
 
 def _unpack(unpack: Callable[[Any], Tensor], saved: Any) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from collections.abc import Callable
 
 import torch
@@ -19,32 +20,73 @@ from shardtensor._training import sums
 _running: weakref.WeakValueDictionary[int, _Buckets] = weakref.WeakValueDictionary()
 
 
-def add_later(leaf: Tensor, grad: ShardTensor) -> Tensor:
-    """Add the finished ``grad`` to ``leaf.grad`` before backward returns. Autograd gets zeros to add meanwhile."""
+#: A lazy gradient waits for this many later ones. By then a pass over its layer has usually computed it.
+_PATIENCE = 12
+#: A full bucket, and the buffers in which it travels, lie on top of backward's activations.
+BUCKET_BYTES = 2**21
+
+
+def _of_this_pass() -> _Buckets:
     buckets = _running.get(number := autograd.backward_pass())
     if buckets is None:
         buckets = _running[number] = _Buckets()
         autograd.after_backward(buckets.finish)
-    buckets.add(leaf, sums.own_term(grad), grad._shards.spec.grid)
+    return buckets
+
+
+def add_later(leaf: Tensor, grad: ShardTensor) -> Tensor:
+    """Add the finished ``grad`` to ``leaf.grad`` before backward returns. Autograd gets zeros to add meanwhile."""
+    _of_this_pass().wait(leaf, grad, is_share=False)
     return torch.zeros_like(leaf)
+
+
+def add_share_later(leaf: Tensor, grad: ShardTensor) -> Tensor:
+    """As ``add_later``, for a wrapper that takes this rank's share, and calls ``add_waiting`` before it reads that."""
+    _of_this_pass().wait(leaf, grad, is_share=True)
+    return torch.zeros_like(leaf)
+
+
+def add_waiting() -> None:
+    """Compute the lazy gradients that are waiting."""
+    for _, buckets in sorted(_running.items()):
+        buckets.take_waiting(0)
 
 
 class _Buckets:
     """One bucket travels while the next ones fill. Every rank adds the same leaves in the same order."""
 
     def __init__(self) -> None:
+        self._waiting: deque[tuple[Tensor, ShardTensor, bool]] = deque()
         self._filling: dict[tuple[Grid, torch.dtype, torch.device], list[tuple[Tensor, Tensor]]] = {}
         self._bytes = 0
         self._travelling: list[tuple[list[Tensor], Callable[[], Tensor]]] = []
 
-    def add(self, leaf: Tensor, term: Tensor, grid: Grid) -> None:
+    def wait(self, leaf: Tensor, grad: ShardTensor, is_share: bool) -> None:
+        if grad._shards.is_lazy:
+            self.take_waiting(_PATIENCE)
+            self._waiting.append((leaf, grad, is_share))
+        else:
+            self._add(leaf, sums.own_term(grad), grad._shards.spec.grid)
+
+    def take_waiting(self, keep: int) -> None:
+        while len(self._waiting) > keep:
+            leaf, grad, is_share = self._waiting.popleft()
+            with local_work(), torch.no_grad():
+                if is_share:
+                    assert leaf.grad is not None
+                    leaf.grad.add_(sums.own_share(grad))
+                else:
+                    self._add(leaf, sums.own_term(grad), grad._shards.spec.grid)
+
+    def _add(self, leaf: Tensor, term: Tensor, grid: Grid) -> None:
         self._filling.setdefault((grid, term.dtype, term.device), []).append((leaf, term))
         self._bytes += term.nbytes
-        if self._bytes >= sums.BUCKET_BYTES:
+        if self._bytes >= BUCKET_BYTES:
             self._receive()
             self._send()
 
     def finish(self) -> None:
+        self.take_waiting(0)
         with local_work(), torch.no_grad():
             self._send()
             self._receive()

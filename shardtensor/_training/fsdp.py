@@ -18,7 +18,7 @@ from shardtensor._layout.grid import Grid
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import modules, wrappers
 from shardtensor._torch.wrappers import FsdpUnit
-from shardtensor._training import sums
+from shardtensor._training import buckets, sums
 from shardtensor._training.replicas import Replicas, sharded_tensors
 
 _replicas: weakref.WeakKeyDictionary[nn.Module, Replicas | None] = weakref.WeakKeyDictionary()
@@ -29,6 +29,7 @@ class Reducer:
 
     def __init__(self, unit: FsdpUnit) -> None:
         self._group = weakref.ref(unit.group)
+        unit.before_reducing(buckets.add_waiting)
         self._ranks = frozenset(Grid.of(unit.mesh).global_ranks)
         # The flat gradients must hold the same parameters on all ranks of a domain, and be seen before any mean.
         self._can_average_first = not unit.is_tensor_parallel and (unit.scatters or len(self._ranks) == 1)

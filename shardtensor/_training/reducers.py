@@ -16,7 +16,9 @@ from shardtensor._training import buckets, ddp, fsdp, sums
 def _reduce(unit: fsdp.Reducer | None, leaf: Tensor, grad: ShardTensor) -> Tensor | None:
     spec = grad._shards.spec
     if unit:
-        return sums.own_share(grad) if unit.takes_share(spec.grid) else None
+        if not unit.takes_share(spec.grid):
+            return None
+        return buckets.add_share_later(leaf, grad) if grad._shards.is_lazy else sums.own_share(grad)
     if ddp.holds(leaf):
         return sums.own_share(grad) if ddp.takes_share(leaf, spec.grid) else None
     # A large gradient with no pending sum is gathered instead, with half the traffic.

@@ -1,4 +1,3 @@
-import contextlib
 from functools import partial
 from unittest import mock
 
@@ -9,9 +8,9 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import shard_utils
-from shard_utils._products import schedules as _schedules
 from shardtensor._layout.plans import plans
 from shardtensor.testing import Sharded
+from tests.streaming.sizes import tiny_blocks
 from tests.meter import meter
 from tests.samples import collectives, line, pair, randn, scattered, single
 
@@ -154,16 +153,6 @@ def test_a_loop_that_stops_early_keeps_nothing_once_its_operands_are_gone(ranks)
     assert max(ranks.run(body, (2,))) < 0.3
 
 
-@contextlib.contextmanager
-def small_stages():
-    try:
-        with mock.patch.object(_schedules, "_SMALLEST_STAGE", 8):
-            plans.clear()
-            yield
-    finally:
-        plans.clear()
-
-
 def with_second_derivative(a, b):
     result = torch.einsum(INCOMING, a, b)
     return result, *torch.autograd.grad(result.sin().sum(), (a, b), create_graph=True)
@@ -183,7 +172,7 @@ def with_second_derivative(a, b):
 )
 def test_a_product_in_stages_matches_serial(ranks, product, cuts, width):
     def staged(a, b):
-        with small_stages(), shard_utils.contraction_schedule("channels"):
+        with tiny_blocks(), shard_utils.contraction_schedule("channels"):
             return product(a, b)
 
     ranks.assert_matches_serial(staged, pair(*cuts, width), pair(*cuts, width), strict=True, stays_sharded=True)
@@ -200,7 +189,7 @@ def test_the_next_block_travels_while_one_is_multiplied(ranks, name, shape):
             return einsum(equation, left, right)
 
         spy = mock.patch.object(torch, "einsum", watched)
-        with small_stages(), shard_utils.contraction_schedule(name), spy, collectives() as sent, meter() as reading:
+        with tiny_blocks(), shard_utils.contraction_schedule(name), spy, collectives() as sent, meter() as reading:
             result = einsum(OUTGOING, a, b)
         assert_close(result.full_tensor(), einsum(OUTGOING, a.full_tensor(), b.full_tensor()), rtol=1e-4, atol=1e-4)
         return sent_before, reading.peak / (a.nbytes / mesh.size())
@@ -214,7 +203,7 @@ def test_the_peak_of_a_pipeline_is_the_same_on_every_run(ranks):
     def body(mesh):
         a, peaks = scattered(mesh, 1, 96, 96, 24), set()
         for _ in range(20):
-            with small_stages(), shard_utils.contraction_schedule("summa"), meter() as reading:
+            with tiny_blocks(), shard_utils.contraction_schedule("summa"), meter() as reading:
                 torch.einsum(OUTGOING, a, a)
             peaks.add(reading.peak)
         assert len(peaks) == 1, peaks

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import shardtensor as st
-from shardtensor._training import buckets, sums
+from shardtensor._training import buckets
 from tests.samples import collectives, pair
 
 PAIR = pair()
@@ -70,7 +70,7 @@ def test_buckets_leave_while_backward_goes_on_and_add_to_earlier_gradients(ranks
             sent.clear()
             return loss
 
-        with mock.patch.object(sums, "BUCKET_BYTES", 100), collectives() as sent:
+        with mock.patch.object(buckets, "BUCKET_BYTES", 100), collectives() as sent:
             actual = gradients(loss_of, PAIR.on(mesh), passes=2)
         assert min(before_the_first_layer) >= 3
         assert_close(actual, gradients(loss_of, PAIR.whole, passes=2))

@@ -1,0 +1,300 @@
+"""Running an op that has a rule lazily. Its equation says along which dims it can be taken block by block."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtensor._base.trees import tensors_in
+from shardtensor._communication.exchange import accumulation_dtype
+from shardtensor._dispatch import registry, variants
+from shardtensor._dispatch.aligned import AlignedPlan
+from shardtensor._dispatch.call import Call
+from shardtensor._dispatch.layouts import spec_for
+from shardtensor._layout import strides
+from shardtensor._lazy import nodes, policy, views
+from shardtensor._lazy.evaluation import each_block, evaluating, prepare
+from shardtensor._lazy.nodes import Collective, Constant, Node, Op, followed, narrowed
+from shardtensor._tensor import lazy
+from shardtensor._tensor.lazy import is_deferred, is_lazy, node_of
+from shardtensor._tensor.local import owned
+from shardtensor._tensor.tensor import ShardTensor
+from shardtensor._torch.compiling import is_recording
+
+aten = torch.ops.aten
+
+_NORMALISATIONS = {
+    *registry.overloads(aten.native_layer_norm, aten._fused_rms_norm, aten.var, aten.var_mean, aten.std),
+    *(aten.mean.dim, aten.linalg_vector_norm.default),
+}
+#: Ops that do not read their first operand, and the number that each fills it with.
+_FILLS: dict[Any, Callable[..., Any]] = {
+    aten.empty_like.default: lambda: None,
+    **dict.fromkeys((aten.zeros_like.default, aten.zero_.default), lambda: 0),
+    aten.ones_like.default: lambda: 1,
+    **dict.fromkeys((aten.full_like.default, aten.fill_.Scalar), lambda value: value),
+}
+#: Ops that fail only on an index out of range: from their arguments, each index and the length that it indexes.
+_INDICES: dict[Any, Callable[..., list[tuple[Tensor, int]]]] = {
+    aten.embedding: lambda table, index, *_: [(index, len(table))],
+    aten.index: lambda x, indices: [each for each in zip(indices, x.shape, strict=False) if each[0] is not None],
+    **dict.fromkeys((aten.scatter, aten.scatter_), lambda x, dim, index, *_: [(index, x.shape[dim])]),
+}
+_SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default, aten._softmax_backward_data.default)
+
+
+def can_stream(call: Call, plan: AlignedPlan) -> bool:
+    """Others' ops may have effects beside their results, and random draws must keep their order."""
+    is_pure = call.op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in call.op.tags
+    is_ordinary = not any(tensor.is_complex() for tensor in (*call.tensors, *tensors_in(plan.metas)))
+    writes_first = not call.written or (len(call.written) == 1 and call.written[0] is call.args[0])
+    return is_pure and is_ordinary and writes_first and not plan.gathered and all(s.largest_shard for s in plan.inputs)
+
+
+class StreamedPlan:
+    """A plan that makes a node if the op is large or an operand is lazy, and else leaves the call to ``eager``."""
+
+    def __init__(self, call: Call, eager: AlignedPlan) -> None:
+        self.eager, equation = eager, eager.equation
+        outputs = [(output, meta) for output, meta in zip(eager.outputs, eager.metas, strict=True) if output]
+        self.size = max((out[0].largest_shard * meta.dtype.itemsize for out, meta in outputs), default=0)
+        self.is_direct = eager.is_direct and self.size < policy.SMALLEST
+        widest = max(equation.outputs, key=len)
+        self._first = equation.outputs.index(widest)
+        #: Whether the first of the longest results has every dim that the op can be divided along.
+        self._is_separable = all(
+            out[0] is out[1] or out[0].partial == eager.inputs[0].partial for out, _ in outputs
+        ) and all(label in widest for labels in equation.inputs for label in labels if label)
+        self._is_separable &= all(
+            labels == widest for labels, out in zip(equation.outputs, eager.outputs, strict=True) if out
+        )
+        shape = [] if eager.metas[self._first] is None else list(eager.metas[self._first].shape)  # type: ignore[union-attr]
+        labels = list(widest[: len(shape)])
+        for label in dict.fromkeys(
+            label for each in equation.inputs for label in each if label and label not in labels
+        ):
+            labels.append(label)
+            shape.append(equation.lengths[label])
+        #: All the dims that the op visits.
+        self._space = spec_for(call.grid, shape, tuple(labels), eager.cuts)
+        self._input_dims, self._output_dims = (
+            [tuple(labels.index(label) if label else None for label in each) for each in side]
+            for side in (equation.inputs, equation.outputs)
+        )
+        self._dtypes: list[Any] | None = None
+
+    def __call__(self, call: Call) -> Any:
+        has_lazy = any(map(is_lazy, call.tensors))
+        if not (has_lazy or policy.is_worth_streaming(self.size)) or _changes_device(call):
+            return self.eager(call)
+        target = call.tensors[0]._shards if self.eager.in_place else None  # type: ignore[attr-defined]
+        if self._is_separable and (target is None or target.can_redefine) and self._cannot_fail(call):
+            return self._make_node(call)
+        is_whole = is_recording() or not has_lazy or (target is not None and not target.is_followed)
+        return self.eager(call) if is_whole else self._run_in_blocks(call)
+
+    def _cannot_fail(self, call: Call) -> bool:
+        if not self.eager.may_fail:
+            return True
+        indices = None if is_recording() else _INDICES.get(call.op.overloadpacket)
+        if indices is None or 0 in call.args[0].shape:
+            return False
+        return not any(((index < 0) | (index >= length)).any() for index, length in indices(*call.args))
+
+    def _rehearse(self, call: Call) -> list[Any]:
+        """Try the op on one position, so that what it refuses is refused at this line. Gives the results' dtypes."""
+        # One plan serves all floats, and only a large one can overflow a dtype.
+        if self._dtypes is None or any(type(arg) is float and not abs(arg) < 128 for arg in call.args):
+            shapes = (
+                [length if dim is None else 1 for dim, length in zip(dims, tensor.shape, strict=True)]
+                for dims, tensor in zip(self._input_dims, call.tensors, strict=True)
+            )
+            make = torch.zeros if self.eager.may_fail else torch.ones
+            with evaluating():
+                pairs = zip(shapes, call.tensors, strict=True)
+                result = call.run_on(make(shape, dtype=t.dtype, device=t.device) for shape, t in pairs)
+            self._dtypes = [out if out is None else out.dtype for out in ([result] if self.eager.is_single else result)]
+        return self._dtypes
+
+    def _operands(self, call: Call) -> list[Node]:
+        defers = any(map(is_deferred, call.tensors))
+        pairs = list(zip(call.tensors, self.eager.inputs, strict=True))
+        if call.op in _NORMALISATIONS and is_lazy(call.tensors[0]):
+            policy.before_normalising(node_of(*pairs[0]))
+        operands = [node_of(tensor, spec, defers) for tensor, spec in pairs]
+        # An operand that is yet to move is left alone, since attention may want it elsewhere.
+        staying = [node for node in operands if node.call is not lazy.MOVE]
+        if staying:
+            policy.before_use(staying, self._space.largest_shard, self.eager.rule.additive)
+        return operands
+
+    def _make_node(self, call: Call) -> Any:
+        dtypes, (spec, _, layout) = self._rehearse(call), self.eager.outputs[self._first]  # type: ignore[misc]
+        dtype, op = dtypes[self._first], call.op
+        if op in _FILLS and not spec.partial:
+            node: Node = Constant(_FILLS[op](*call.args[1:2]), spec, dtype, call.tensors[0].device)
+        elif op is aten.copy_.default:
+            source, dims = node_of(call.args[1], self.eager.inputs[1]), self._input_dims[1]
+            node = views.rearranged(lazy.cast(source, dtype), views.inverse(dims, len(spec.shape)), spec)
+        else:
+            operands = self._operands(call)
+            node = _simplified(call, operands, spec, dtype) or self._op(call, operands, spec, dtype)
+        if self.eager.in_place:
+            call.args[0]._shards.redefine(node)
+            return call.args[0]
+        if self.eager.is_single:
+            return lazy.settled(node, layout)
+        if policy.reason_to_store(node):
+            return self._collect(call, node)
+        policy.protect(node)
+        return tuple(
+            output and lazy.tensor_of(self._picked(node, index, output[0], dtypes[index]), output[2])
+            for index, output in enumerate(self.eager.outputs)
+        )
+
+    def _op(self, call: Call, operands: Sequence[Node], spec: Any, dtype: torch.dtype, in_place: bool = False) -> Op:
+        op, writes_copy = call.op, self.eager.in_place and not in_place
+        if writes_copy and (functional := variants.functional_op(op)) and len({t.dtype for t in call.tensors}) == 1:
+            op, writes_copy = functional, False
+        record = _record(call, op)
+        dense = [self.eager.keeps_contiguity and not in_place and t.is_contiguous() for t in call.tensors]
+        function = functools.partial(_run, record, dense if any(dense) else None, writes_copy)
+        return Op(function, operands, self._input_dims, spec, dtype, record)
+
+    def _picked(self, results: Node, index: int, spec: Any, dtype: torch.dtype) -> Node:
+        return Op(lambda blocks: blocks[index], [results], [self._output_dims[index]], spec, dtype)
+
+    def _run_in_blocks(self, call: Call) -> Any:
+        """Compute the results now, without storing the operands."""
+        dtype = self._rehearse(call)[self._first]
+        if not self.eager.in_place:
+            return self._collect(call, self._op(call, self._operands(call), self._space, dtype))
+        target, (spec, *specs) = call.tensors[0], self.eager.inputs
+        with target._shards.writing(spec) as local:  # type: ignore[attr-defined]
+            others = [node_of(tensor, each) for tensor, each in zip(call.tensors[1:], specs, strict=True)]
+            if any(
+                not is_lazy(t) and owned(own := lazy.borrowed(n)._shards.read(), local) is not own
+                for t, n in zip(call.tensors[1:], others, strict=True)
+            ):
+                return self.eager(call)
+            node = self._op(call, [nodes.leaf(local, spec), *others], self._space, dtype, in_place=True)
+            self._agreed(call, node, lambda: list(map(id, each_block(node, node.size))))
+        return target
+
+    def _agreed(self, call: Call, node: Node, work: Callable[[], Any]) -> Any:
+        prepare(node)
+        with evaluating():
+            return call.grid.agree(work) if self.eager.may_fail else work()
+
+    def _collect(self, call: Call, node: Node) -> Any:
+        results: list[Any] = [None] * len(self.eager.outputs)
+
+        def gather_blocks() -> None:
+            for box, blocks in each_block(node, self.size):
+                for index, block in enumerate([blocks] if self.eager.is_single else blocks):
+                    if block is not None and (output := self.eager.outputs[index]):
+                        results[index] = self._added(results[index], index, output, box, block)
+
+        self._agreed(call, node, gather_blocks)
+        dtypes = self._rehearse(call)
+        for index, output in enumerate(self.eager.outputs):
+            if output and dtypes[index]:
+                local = results[index]
+                local = torch.zeros(output[0].local_shape, device=node.device) if local is None else local
+                results[index] = self.eager.finished(index, local.to(dtypes[index]))
+        return results[0] if self.eager.is_single else tuple(results)
+
+    def _added(self, result: Tensor | None, index: int, output: Any, box: nodes.Box, block: Tensor) -> Tensor:
+        """A result that lacks one of the op's dims is the sum of the blocks along it."""
+        shape, dims = output[0].local_shape, self._output_dims[index]
+        is_summed = any(dim is not None and dim not in dims for each in self._input_dims for dim in each)
+        if result is None and block.shape == shape:
+            return block.to(accumulation_dtype(block.dtype)) if is_summed else block
+        if result is None:
+            dtype = accumulation_dtype(block.dtype) if is_summed else block.dtype
+            result = strides.empty(shape, strides.order_of(output[2]), block, dtype)
+            result = result.zero_() if is_summed else result
+        place = narrowed(result, followed(box, dims, shape))
+        (place.add_ if is_summed else place.copy_)(block)
+        return result
+
+
+class _Slot:
+    """Stands for a tensor among an op's arguments."""
+
+
+SLOT = _Slot()
+
+
+def _record(call: Call, op: Any) -> nodes.Call:
+    args, kwargs = call.substituted([SLOT] * len(call.tensors))  # type: ignore[list-item]
+    return nodes.Call(op, tuple(args), kwargs, tuple(tensor.requires_grad for tensor in call.tensors))
+
+
+def _filled(value: Any, blocks: Any) -> Any:
+    if value is SLOT:
+        return next(blocks)
+    return [_filled(item, blocks) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _run(call: nodes.Call, dense: Sequence[bool] | None, writes_copy: bool, *blocks: Tensor) -> Any:
+    if dense:  # Some kernels, such as layer norm's backward, take it on trust that an operand is contiguous.
+        blocks = tuple(block.contiguous() if is_dense else block for block, is_dense in zip(blocks, dense, strict=True))
+    following = iter((blocks[0].clone(), *blocks[1:]) if writes_copy else blocks)
+    args = [_filled(value, following) for value in call.args]
+    return call.op(*args, **{name: _filled(value, following) for name, value in call.kwargs.items()})
+
+
+def _changes_device(call: Call) -> bool:
+    devices = {tensor.device for tensor in call.tensors if tensor.ndim}
+    asked = call.kwargs.get("device")
+    return len(devices) > 1 or bool(call.kwargs.get("pin_memory")) or (asked is not None and {asked} != devices)
+
+
+def _simplified(call: Call, operands: Sequence[Node], spec: Any, dtype: torch.dtype) -> Node | None:
+    """A node for the call that computes nothing, if there is one."""
+    if any(node.dtype != dtype for node in operands):
+        return None
+    if call.op in (aten.clone.default, aten._to_copy.default):
+        return operands[0]
+    if call.op is aten.cat.default:
+        return views.joined(operands, (call.args[1] if len(call.args) > 1 else 0) % len(spec.shape), spec)
+    if call.op is aten.add.Tensor and not call.kwargs and len(operands) == 2:
+        first, second = operands
+        if first.spec == second.spec == spec and first.is_open and second.is_open:
+            return first.plus(second)
+    return None
+
+
+def defer_softmax(otherwise: Callable[[Call], Any], meta: Tensor, call: Call) -> Any:
+    """A softmax across a cut waits for the product after it, with which it may be attention."""
+    if not (any(map(is_deferred, call.tensors)) and all(isinstance(each, ShardTensor) for each in call.tensors)):
+        return otherwise(call)
+    spec = call.specs[-1].summed
+    operands = [node_of(tensor, spec, defers_move=True) for tensor in call.tensors]
+    return lazy.settled(_AcrossCuts(operands, spec, meta.dtype, _record(call, call.op)), meta.stride())
+
+
+class _AcrossCuts(Collective):
+    def compute(self) -> Tensor:
+        for node in self.inputs:
+            prepare(node)
+        assert self.call
+        return _run(self.call, None, False, *map(lazy.borrowed, self.inputs))._shards.fetch(self.spec)
+
+
+def _rewritten(rewrite: Callable[[Call], Any], plan: Callable[[Call], Any], call: Call) -> Any:
+    result = rewrite(call) if is_deferred(call.tensors[0]) else None
+    return plan(call) if result is None else result
+
+
+def with_streaming(call: Call, plan: Callable[[Call], Any], meta: Any) -> Callable[[Call], Any]:
+    if isinstance(plan, AlignedPlan):
+        plan = StreamedPlan(call, plan) if can_stream(call, plan) else plan
+    elif call.op in _SOFTMAXES:
+        plan = functools.partial(defer_softmax, plan, meta)
+    return functools.partial(_rewritten, rewrite, plan) if (rewrite := registry.rewrites.get(call.op)) else plan

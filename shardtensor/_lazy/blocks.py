@@ -1,0 +1,164 @@
+"""Computing nodes one block at a time. Nothing here communicates."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from shardtensor._lazy.nodes import Box, Node, Sum, Term, narrowed, shape_of, whole_box
+from shardtensor._lazy.views import replaced
+from shardtensor._torch.tracing import is_tracing
+
+#: The intermediates of one block take this share of a shard.
+_SHARE = 1 / 3
+#: Their least and most bytes. Smaller blocks cost more in overhead than they save, and on a CPU larger ones leave
+#: the cache.
+CPU_BYTES = (2**19, 2**23)
+_ACCELERATOR_BYTES = (2**25, 2**30)
+#: Some of torch's kernels index with 32 bits.
+_MOST_BYTES = 2**31 - 1
+
+#: Sums to which no pass has yet added every block.
+open_sums: weakref.WeakSet[Sum] = weakref.WeakSet()
+
+
+class _Step(NamedTuple):
+    #: None for a stored value, of which the box is read.
+    run: Callable[..., Any] | None
+    node: Node
+    box: Box
+    inputs: Sequence[int]
+    size: int
+
+
+class Program:
+    """The steps that compute one box of some nodes. Each block is computed once and freed after its last use."""
+
+    def __init__(self, roots: Sequence[Node], box: Box, riders: Mapping[Hashable, list[Sum]]) -> None:
+        self.box, self._riders = box, riders
+        self.steps: list[_Step] = []
+        self._places: dict[tuple[Hashable, Box], int] = {}
+        self._results = [self._visit(root, box) for root in roots]
+        del self._places, self._riders
+        last_uses = {source: place for place, step in enumerate(self.steps) for source in step.inputs}
+        self._freed: list[list[int]] = [[] for _ in self.steps]
+        for source, place in last_uses.items():
+            if source not in self._results:
+                self._freed[place].append(source)
+
+    def _add(self, run: Callable[..., Any] | None, node: Node, box: Box, inputs: Sequence[int], size: int) -> int:
+        self.steps.append(_Step(run, node, box, inputs, size))
+        return len(self.steps) - 1
+
+    def _visit(self, node: Node, box: Box) -> int:
+        if (place := self._places.get((node.key, box))) is not None:
+            return place
+        if node.value is not None:
+            place = self._add(None, node, box, (), 0)
+        elif (wide := node.widened(box)) != box:
+            source = self._visit(node, wide)
+            inside = tuple((a - first, b - first) for (a, b), (first, _) in zip(box, wide, strict=True))
+            place = self._add(_part, node, inside, [source], self.steps[source].size)
+        else:
+            inputs = [self._visit(source, part) for source, part in node.needs(box)]
+            is_free = node.is_view and not self.steps[inputs[0]].size
+            place = self._add(node.run, node, box, inputs, 0 if is_free else node.bytes_of(box))
+        self._places[node.key, box] = place
+        for total in self._riders.get(node.key, ()):
+            self._ride(total, box)
+        return place
+
+    def _ride(self, total: Sum, box: Box) -> None:
+        term = total.inputs[0]
+        assert isinstance(term, Term)
+        region = list(whole_box(term.shape))
+        for dim, part in zip(term.dims[0], box, strict=True):
+            if dim is not None:
+                region[dim] = part
+        inputs = [self._visit(source, part) for source, part in term.needs(tuple(region))]
+        self._add(functools.partial(_add_term, total, term), term, tuple(region), inputs, 0)
+
+    def peak(self, counts_results: bool = True) -> int:
+        live = peak = 0
+        for place, step in enumerate(self.steps):
+            live += step.size if counts_results or place not in self._results else 0
+            # A view takes over the memory of what it frees.
+            freed = sum(self.steps[source].size for source in self._freed[place])
+            peak = max(peak, live - freed * (step.node.is_view or step.run is _part))
+            live -= freed
+        return peak
+
+    def run(self, values: Mapping[Node, Tensor]) -> list[Any]:
+        """The roots' blocks, from the shards of the stored nodes."""
+        blocks: list[Any] = []
+        for (run, node, box, inputs, _), freed in zip(self.steps, self._freed, strict=True):
+            blocks.append(run(box, *[blocks[source] for source in inputs]) if run else narrowed(values[node], box))
+            for source in freed:
+                blocks[source] = None
+        return [blocks[place] for place in self._results]
+
+
+def _part(box: Box, block: Tensor) -> Tensor:
+    return narrowed(block, box)
+
+
+def _add_term(total: Sum, term: Term, box: Box, *blocks: Tensor) -> None:
+    if total.lacks(box):
+        total.add(box, term.run(box, *blocks))
+
+
+def stored_values(programs: Sequence[Program]) -> dict[Node, Tensor]:
+    return {s.node: s.node.value for each in programs for s in each.steps if not s.run and s.node.value is not None}
+
+
+def cover(roots: Sequence[Node], box: Box, result_size: int, in_one: bool, with_sums: bool = True) -> list[Program]:
+    """Programs that together compute a box of the roots, each in little memory.
+
+    With ``in_one``, the roots' own blocks are the result, and need no memory beside it if there is only one.
+    """
+    if not all(shape_of(box)):
+        return []
+    riders: dict[Hashable, list[Sum]] = {}
+    for total in open_sums if with_sums else ():
+        if total.inputs and total.inputs[0] not in roots:
+            riders.setdefault(total.inputs[0].inputs[0].key, []).append(total)
+    program = functools.partial(Program, roots, riders=riders)
+    whole = program(box)
+    least, most = CPU_BYTES if roots[0].device.type == "cpu" else _ACCELERATOR_BYTES
+    most = _ACCELERATOR_BYTES[1] if is_tracing() else most
+    shard = max([result_size, *(step.node.size for step in whole.steps if not step.run)])
+    budget = min(max(least, int(shard * _SHARE)), most)
+    if whole.peak(not in_one) <= budget and all(step.size <= _MOST_BYTES for step in whole.steps):
+        return [whole]
+
+    def repeated_work(dim: int) -> float:
+        start, stop = box[dim]
+        half = program(replaced(box, dim, start, (start + stop) // 2))
+        return round(_work(half) * (stop - start) / ((stop - start) // 2) / _work(whole), 1)
+
+    dims = [dim for dim in roots[0].order or range(len(box)) if box[dim][1] - box[dim][0] > 1]
+    dims.sort(key=lambda dim: max(repeated_work(dim), 1.2))
+    return list(_divided(whole, dims, budget, program))
+
+
+def _work(program: Program) -> int:
+    return max(1, sum(step.size for step in program.steps if not step.node.is_view))
+
+
+def _divided(whole: Program, dims: Sequence[int], budget: int, program: Callable[[Box], Program]) -> Iterator[Program]:
+    peak = whole.peak()
+    for dim in dims if peak > 1.25 * budget else ():
+        start, stop = whole.box[dim]
+        count = math.ceil((stop - start) / max(1, (stop - start) * budget // peak))
+        bounds = [start + (stop - start) * part // count for part in range(count + 1)]
+        parts = [program(replaced(whole.box, dim, bounds[i], bounds[i + 1])) for i in range(count)]
+        if any(part.peak() < 0.9 * peak for part in parts):
+            for part in parts:
+                yield from _divided(part, dims, budget, program)
+            return
+    yield whole

@@ -1,0 +1,306 @@
+"""The nodes of the lazy graph. A node is a value that never changes, and it can compute any box of its shard.
+
+Ranks must take the same collectives, so every decision that leads to one reads only facts that all ranks share:
+layouts, ``is_stored`` and the summaries of a node's graph. ``value`` is each rank's own affair.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardtensor._base.sites import user_frame
+from shardtensor._communication.exchange import accumulation_dtype
+from shardtensor._layout import strides
+from shardtensor._layout.spec import ShardTensorSpec
+
+#: A range of each dim of a shard.
+Box = tuple[tuple[int, int], ...]
+#: For each dim of one tensor, the dim of another that it corresponds to, if any.
+Dims = tuple[int | None, ...]
+
+_numbers = itertools.count(1)
+
+
+def whole_box(shape: Sequence[int]) -> Box:
+    return tuple((0, length) for length in shape)
+
+
+def shape_of(box: Box) -> list[int]:
+    return [stop - start for start, stop in box]
+
+
+def narrowed(tensor: Tensor, box: Box) -> Tensor:
+    for dim, (length, (start, stop)) in enumerate(zip(tensor.shape, box, strict=True)):
+        if stop - start != length:
+            tensor = tensor.narrow(dim, start, stop - start)
+    return tensor
+
+
+def followed(box: Box, dims: Dims, shape: Sequence[int]) -> Box:
+    """The box of a tensor whose dims follow those of ``box``, and are whole where they follow none."""
+    return tuple((0, length) if dim is None else box[dim] for dim, length in zip(dims, shape, strict=True))
+
+
+class Call(NamedTuple):
+    """The op that made a node, for rewrites to recognise. Its tensors are the node's inputs, and are None here."""
+
+    op: Any
+    args: tuple[Any, ...] = ()
+    kwargs: Any = None
+    requires_grad: tuple[bool, ...] = ()
+
+
+class Node:
+    """A value on a mesh. This class itself serves for leaves, which are stored from the start."""
+
+    #: Whether a block of it shares the memory of its input's block.
+    is_view = False
+    call: Call | None = None
+    #: What a rewrite has left here for a later one.
+    note: Any = None
+    #: The memory order in which to store it.
+    order: strides.Order | None = None
+    value: Tensor | None = None
+    #: Whether every rank has the value, and whether some rank may have computed it alone.
+    is_stored = is_fixed = False
+    #: Whether ``value`` is memory that the evaluator allocated, and may use again once nothing can reach it.
+    owns_value = False
+    #: Whether it is the input of a normalisation.
+    is_normalised = False
+
+    def __init__(
+        self, spec: ShardTensorSpec, dtype: torch.dtype, device: torch.device, inputs: Sequence[Node] = ()
+    ) -> None:
+        self.spec, self.dtype, self.device, self.inputs = spec, dtype, device, tuple(inputs)
+        self.shape, self.number = spec.local_shape, next(_numbers)
+        #: Equal for nodes that are the same view of the same value.
+        self.key: Hashable = self.number
+        #: The bytes of the largest shard.
+        self.size = spec.largest_shard * dtype.itemsize
+        self.consumers: weakref.WeakSet[Node] = weakref.WeakSet()
+        #: The tensors whose value this is.
+        self.holders: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._summarise()
+        for source in inputs:
+            source.consumers.add(self)
+
+    def _summarise(self) -> None:
+        inputs = self.inputs
+        self.depth: int = 1 + max((source.depth for source in inputs), default=0)
+        #: The bytes of each stored shard that the graph keeps alive, by its node's number.
+        self.leaves: dict[int, int] = {key: size for source in inputs for key, size in source.leaves.items()}
+        #: Those of them that are copies which only this graph holds.
+        self.copies: dict[int, int] = {key: size for source in inputs for key, size in source.copies.items()}
+        #: The bytes of the largest value in the graph.
+        self.widest: int = max([self.size, *(source.widest for source in inputs)])
+        #: The number of the latest sum over positions that the graph waits for, or zero.
+        self.latest_sum: int = max((source.latest_sum for source in inputs), default=0)
+        #: Whether the graph holds a product or a collective that a rewrite may still replace.
+        self.is_deferred: bool = any(source.is_deferred for source in inputs)
+        #: Whether the graph reads memory that can change unseen.
+        self.is_volatile: bool = any(source.is_volatile for source in inputs)
+        #: Whether the graph only adds and rearranges its leaves.
+        self.only_adds: bool = all(source.only_adds for source in inputs)
+        #: What to warn of if the value has to be stored.
+        self.warning: str | None = next((s.warning for s in inputs if s.warning and 2 * self.size >= s.size), None)
+
+    @property
+    def pinned(self) -> int:
+        return sum(self.leaves.values())
+
+    @property
+    def is_open(self) -> bool:
+        """Whether every rank still has the inputs."""
+        return not self.is_stored and (self.is_deferred or not self.is_fixed)
+
+    def keep(self, value: Tensor) -> None:
+        """Hold the value, and let go of what it was computed from."""
+        for source in self.inputs:
+            source.consumers.discard(self)
+        self.value, self.inputs = value, ()
+
+    def mark_stored(self) -> None:
+        """Note that every rank has the value."""
+        self.is_stored = True
+        self._summarise()
+        self.depth, self.leaves = 0, {self.number: self.size}
+
+    def widened(self, box: Box) -> Box:
+        """The smallest box around this one that can be computed."""
+        return box
+
+    def needs(self, box: Box) -> list[tuple[Node, Box]]:
+        """The blocks from which a box is computed."""
+        raise RuntimeError("A lazy value cannot be computed, since an earlier attempt failed half-way.")
+
+    def run(self, box: Box, *blocks: Any) -> Any:
+        raise NotImplementedError
+
+    def bytes_of(self, box: Box) -> int:
+        return math.prod(shape_of(box)) * self.dtype.itemsize
+
+    def input_dims(self) -> Sequence[Dims] | None:
+        """For each input, the dim of this node that each of its dims follows index by index."""
+        return None
+
+    def moved(self, spec: ShardTensorSpec) -> Node | None:
+        """The same value in another layout, if that costs nothing."""
+        return None
+
+    def followed_by(self, other: Node, dim: int, spec: ShardTensorSpec) -> Node | None:
+        """One node for this and the next piece of a concatenation, if there is one."""
+        return None
+
+    def plus(self, other: Node) -> Node | None:
+        """A node for the sum that is simpler than an addition, if there is one."""
+        return None
+
+
+def leaf(local: Tensor, spec: ShardTensorSpec, is_volatile: bool = False) -> Node:
+    node = Node(spec, local.dtype, local.device)
+    node.keep(local)
+    node.mark_stored()
+    node.is_volatile = is_volatile
+    if is_volatile and not spec.cut_axes:
+        node.leaves = {}  # Storing a value would not free its weights.
+    return node
+
+
+class Constant(Node):
+    """One number everywhere, or with ``None`` uninitialised memory."""
+
+    def __init__(self, fill: Any, spec: ShardTensorSpec, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(spec, dtype, device)
+        self.fill = fill
+
+    def needs(self, box: Box) -> list[tuple[Node, Box]]:
+        return []
+
+    def run(self, box: Box, *_: Any) -> Tensor:
+        block = torch.empty(shape_of(box), dtype=self.dtype, device=self.device)
+        return block if self.fill is None else block.fill_(self.fill)
+
+    def input_dims(self) -> Sequence[Dims]:
+        return ()
+
+    def moved(self, spec: ShardTensorSpec) -> Node | None:
+        is_term = self.fill and (spec.partial or self.spec.partial)
+        return None if is_term else Constant(self.fill, spec, self.dtype, self.device)
+
+
+class Op(Node):
+    """A function of plain blocks that treats each index of the followed dims on its own."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[Node],
+        dims: Sequence[Dims],
+        spec: ShardTensorSpec,
+        dtype: torch.dtype,
+        call: Call | None = None,
+    ) -> None:
+        device = next((source.device for source in inputs if source.shape), inputs[0].device)
+        super().__init__(spec, dtype, device, inputs)
+        self.function, self.dims, self.call = function, dims, call
+        self.only_adds &= call is not None and call.op is torch.ops.aten.add.Tensor
+        separable = {dim for each in dims for dim in each}
+        self._separable = None if separable.issuperset(range(len(self.shape))) else separable
+        frame = user_frame()
+        self._line = frame.f_code, frame.f_lineno
+
+    @property
+    def place(self) -> str:
+        code, line = self._line
+        return f"{code.co_filename}:{line} in {code.co_name}"
+
+    def widened(self, box: Box) -> Box:
+        if self._separable is None:
+            return box
+        return tuple(part if dim in self._separable else (0, self.shape[dim]) for dim, part in enumerate(box))
+
+    def needs(self, box: Box) -> list[tuple[Node, Box]]:
+        return [(node, followed(box, dims, node.shape)) for node, dims in zip(self.inputs, self.dims, strict=True)]
+
+    def run(self, box: Box, *blocks: Any) -> Any:
+        try:
+            return self.function(*blocks)
+        except Exception as error:
+            error.add_note(
+                f"This rose while computing a lazy value that was made at {self.place}. "
+                "Under shardtensor.streaming(False), it rises at that line."
+            )
+            raise
+
+    def input_dims(self) -> Sequence[Dims]:
+        return self.dims
+
+
+class Term(Op):
+    """An op whose blocks lack the dims that are summed over. Its own dims are all that the sum visits."""
+
+    def bytes_of(self, box: Box) -> int:
+        return 0
+
+
+class Sum(Node):
+    """The sum of a term's blocks, which any pass over the term's first input adds to on its way.
+
+    So the gradients of weights cost no pass of their own.
+    """
+
+    def __init__(self, term: Term, dims: Dims, spec: ShardTensorSpec, dtype: torch.dtype) -> None:
+        super().__init__(spec, dtype, term.device, [term])
+        self.dims = dims
+        self.depth, self.leaves, self.widest = 1, {}, self.size
+        self.latest_sum, self.is_fixed = self.number, True
+        self._total: Tensor | None = None
+        self._boxes: list[Box] = []
+        self._missing = math.prod(term.shape)
+
+    def lacks(self, box: Box) -> bool:
+        """Whether no part of this box of the term has been added."""
+        return self.value is None and not any(
+            all(a < d and c < b for (a, b), (c, d) in zip(box, other, strict=True)) for other in self._boxes
+        )
+
+    def add(self, box: Box, block: Tensor) -> None:
+        self._total = self.added(self._total, box, block)
+        self._boxes.append(box)
+        self._missing -= math.prod(shape_of(box))
+        if not self._missing:
+            self.finish(self._total)
+
+    def added(self, total: Tensor | None, box: Box, block: Tensor) -> Tensor:
+        if total is None and block.shape == self.shape:
+            return block.to(accumulation_dtype(self.dtype))
+        total = self._zeros() if total is None else total
+        narrowed(total, followed(box, self.dims, self.shape)).add_(block)
+        return total
+
+    def _zeros(self) -> Tensor:
+        return torch.zeros(self.shape, dtype=accumulation_dtype(self.dtype), device=self.device)
+
+    def finish(self, total: Tensor | None = None) -> None:
+        total = self._zeros() if total is None else total
+        self.keep(strides.in_order(total.to(self.dtype), self.order or tuple(range(len(self.shape)))))
+        self._total, self._boxes = None, []
+
+
+class Collective(Node):
+    """A value that the ranks compute together, and whole. Until then a rewrite may find a way round it."""
+
+    def __init__(self, inputs: Sequence[Node], spec: ShardTensorSpec, dtype: torch.dtype, call: Call) -> None:
+        super().__init__(spec, dtype, inputs[0].device, inputs)
+        self.call, self.is_deferred, self.only_adds = call, True, False
+
+    def compute(self) -> Tensor:
+        """This rank's shard, in memory of its own."""
+        raise NotImplementedError

@@ -1,0 +1,275 @@
+"""Nodes that rearrange a value and compute nothing. Their constructors simplify, so that loops build no chains."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardtensor._layout import runs
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._layout.strides import reshape_groups
+from shardtensor._lazy.nodes import Box, Constant, Dims, Node, followed, shape_of
+
+
+class Change(NamedTuple):
+    """What a view does, in the terms that the graph can follow. With neither field, it is a reshape."""
+
+    #: For each dim of the result, the dim that it was. A dim with none is new or expanded.
+    dims: Dims | None = None
+    #: The dim and first index of a slice.
+    start: tuple[int, int] | None = None
+
+    def apply(self, node: Node, spec: ShardTensorSpec) -> Node:
+        if self.start:
+            return sliced(node, *self.start, spec)
+        return reshaped(node, spec) if self.dims is None else rearranged(node, self.dims, spec)
+
+    def is_reversible(self, spec: ShardTensorSpec) -> bool:
+        return self.dims is None or all(dim is not None or n == 1 for dim, n in zip(self.dims, spec.shape, strict=True))
+
+    def undo(self, view: Node, parent: Node) -> Node:
+        """The parent, after its view has been overwritten with ``view``."""
+        if self.start:
+            (dim, start), length = self.start, parent.spec.shape[self.start[0]]
+            before, after = (
+                span(parent, dim, *bounds) for bounds in ((0, start), (start + view.spec.shape[dim], length))
+            )
+            return joined([before, view, after], dim, parent.spec)
+        if self.dims is None:
+            return reshaped(view, parent.spec)
+        return rearranged(view, inverse(self.dims, len(parent.shape)), parent.spec)
+
+
+def inverse(dims: Dims, ndim: int) -> Dims:
+    return tuple(dims.index(dim) if dim in dims else None for dim in range(ndim))
+
+
+class Rearranged(Node):
+    """Dims that are permuted or expanded, and dims of length one that come or go."""
+
+    is_view = True
+
+    def __init__(self, source: Node, dims: Dims, spec: ShardTensorSpec) -> None:
+        super().__init__(spec, source.dtype, source.device, [source])
+        self.dims, self.key = dims, (source.key, dims, spec.shape)
+        self._back = inverse(dims, len(source.shape))
+        self._dropped = [dim for dim, place in enumerate(self._back) if place is None]
+        self._permutation = [dim for dim in dims if dim is not None] + self._dropped
+        self._is_permutation = not self._dropped and None not in dims
+
+    def needs(self, box: Box) -> list[tuple[Node, Box]]:
+        return [(self.inputs[0], followed(box, self._back, self.inputs[0].shape))]
+
+    def run(self, box: Box, *blocks: Any) -> Tensor:
+        block, shape = blocks[0].permute(self._permutation), shape_of(box)
+        if self._is_permutation:
+            return block
+        return block.view([1 if dim is None else n for dim, n in zip(self.dims, shape, strict=True)]).expand(shape)
+
+    def input_dims(self) -> Sequence[Dims]:
+        return [self._back]
+
+
+def rearranged(node: Node, dims: Dims, spec: ShardTensorSpec) -> Node:
+    if isinstance(node, Rearranged) and node.is_open:
+        node, dims = node.inputs[0], tuple(None if dim is None else node.dims[dim] for dim in dims)
+    if isinstance(node, Constant) and not node.is_stored and (constant := node.moved(spec)):
+        return constant
+    return node if spec == node.spec and dims == tuple(range(len(dims))) else Rearranged(node, dims, spec)
+
+
+class Sliced(Node):
+    is_view = True
+
+    def __init__(self, source: Node, dim: int, start: int, spec: ShardTensorSpec) -> None:
+        super().__init__(spec, source.dtype, source.device, [source])
+        self.dim, self.start, self.key = dim, start, (source.key, dim, start, spec.shape[dim])
+        self._offset = runs.count_below(source.spec.box()[dim], start)
+
+    def needs(self, box: Box) -> list[tuple[Node, Box]]:
+        start, stop = box[self.dim]
+        return [(self.inputs[0], replaced(box, self.dim, start + self._offset, stop + self._offset))]
+
+    def run(self, box: Box, *blocks: Any) -> Tensor:
+        return blocks[0]
+
+    def input_dims(self) -> Sequence[Dims]:
+        return [tuple(None if dim == self.dim else dim for dim in range(len(self.shape)))]
+
+
+def replaced(box: Box, dim: int, start: int, stop: int) -> Box:
+    return (*box[:dim], (start, stop), *box[dim + 1 :])
+
+
+def sliced(node: Node, dim: int, start: int, spec: ShardTensorSpec) -> Node:
+    if spec.shape == node.spec.shape:
+        return rearranged(node, tuple(range(len(spec.shape))), spec)
+    if node.is_open:
+        if isinstance(node, Sliced) and node.dim == dim:
+            return sliced(node.inputs[0], dim, node.start + start, spec)
+        if isinstance(node, Constant) and (constant := node.moved(spec)):
+            return constant
+        if isinstance(node, Joined) and node.dim == dim and spec.shape[dim]:
+            stop = start + spec.shape[dim]
+            overlaps = ((piece, max(start, a) - a, min(stop, b) - a) for piece, (a, b) in node.pieces())
+            return joined([span(piece, dim, low, high) for piece, low, high in overlaps if low < high], dim, spec)
+    return Sliced(node, dim, start, spec)
+
+
+def span(node: Node, dim: int, start: int, stop: int) -> Node:
+    return sliced(node, dim, start, node.spec.sliced(dim, start, stop))
+
+
+class Reshaped(Node):
+    """Dims that are merged or split. A box is computed from the smallest one around it that is one run in memory."""
+
+    is_view = True
+
+    def __init__(self, source: Node, spec: ShardTensorSpec) -> None:
+        super().__init__(spec, source.dtype, source.device, [source])
+        self.key, self._source_shape = (source.key, spec.shape), source.shape
+        self._groups = list(reshape_groups(source.spec.shape, spec.shape))
+
+    def widened(self, box: Box) -> Box:
+        wide = list(box)
+        for _, news in self._groups:
+            if len(news) > 1:
+                _cover(wide, news, self.shape, *_flat_range(box, news, self.shape))
+        return tuple(wide)
+
+    def _source_box(self, box: Box) -> Box:
+        source = [(0, 1)] * len(self._source_shape)
+        for olds, news in self._groups:
+            _cover(source, olds, self._source_shape, *_flat_range(box, news, self.shape))
+        return tuple(source)
+
+    def needs(self, box: Box) -> list[tuple[Node, Box]]:
+        return [(self.inputs[0], self._source_box(box))]
+
+    def run(self, box: Box, *blocks: Any) -> Tensor:
+        block, shape = blocks[0], shape_of(box)
+        if block.numel() != math.prod(shape):
+            source = self._source_box(box)
+            covers = [_flat_range(source, olds, self._source_shape) for olds, _ in self._groups]
+            block = block.reshape([stop - start for start, stop in covers])
+            for dim, (_, news) in enumerate(self._groups):
+                start, stop = _flat_range(box, news, self.shape)
+                block = block.narrow(dim, start - covers[dim][0], stop - start)
+        return block.reshape(shape)
+
+    def input_dims(self) -> Sequence[Dims]:
+        kept = {olds[0]: news[0] for olds, news in self._groups if len(olds) == len(news) == 1}
+        return [tuple(map(kept.get, range(len(self._source_shape))))]
+
+
+def _flat_range(box: Box, dims: Sequence[int], shape: Sequence[int]) -> tuple[int, int]:
+    first = last = 0
+    for dim in dims:
+        first, last = first * shape[dim] + box[dim][0], last * shape[dim] + box[dim][1] - 1
+    return first, last + 1
+
+
+def _cover(box: list[tuple[int, int]], dims: Sequence[int], shape: Sequence[int], start: int, stop: int) -> None:
+    """Set these dims of ``box`` to the shortest run of flat indices that is a box and holds the range."""
+    for place, dim in enumerate(dims):
+        step = math.prod(shape[inner] for inner in dims[place + 1 :])
+        low, high = box[dim] = start // step, (stop - 1) // step + 1
+        start, stop = (start - low * step, stop - low * step) if high - low == 1 else (0, step)
+
+
+def reshaped(node: Node, spec: ShardTensorSpec) -> Node:
+    if node.is_open:
+        if isinstance(node, Reshaped):
+            return reshaped(node.inputs[0], spec)
+        if isinstance(node, Constant) and (constant := node.moved(spec)):
+            return constant
+    olds, news = ([dim for dim, (n, cut) in enumerate(each.dims) if n != 1 or cut] for each in (node.spec, spec))
+    if [node.spec.dims[dim] for dim in olds] == [spec.dims[dim] for dim in news]:
+        return rearranged(node, tuple(map(dict(zip(news, olds, strict=True)).get, range(len(spec.shape)))), spec)
+    return Reshaped(node, spec)
+
+
+class Joined(Node):
+    """Pieces laid end to end. Each is laid out as its part of the whole."""
+
+    def __init__(self, pieces: Sequence[Node], dim: int, spec: ShardTensorSpec) -> None:
+        super().__init__(spec, pieces[0].dtype, pieces[0].device, pieces)
+        self.dim = dim
+        self._local_bounds = _bounds([piece.shape[dim] for piece in pieces])
+
+    def pieces(self) -> list[tuple[Node, tuple[int, int]]]:
+        return list(zip(self.inputs, _bounds([piece.spec.shape[self.dim] for piece in self.inputs]), strict=True))
+
+    def needs(self, box: Box) -> list[tuple[Node, Box]]:
+        start, stop = box[self.dim]
+        return [
+            (piece, replaced(box, self.dim, max(start, low) - low, min(stop, high) - low))
+            for piece, (low, high) in zip(self.inputs, self._local_bounds, strict=True)
+            if max(start, low) < min(stop, high)
+        ]
+
+    def run(self, box: Box, *blocks: Any) -> Tensor:
+        return torch.cat(blocks, self.dim) if len(blocks) > 1 else blocks[0]
+
+    def input_dims(self) -> Sequence[Dims]:
+        return [tuple(None if dim == self.dim else dim for dim in range(len(self.shape)))] * len(self.inputs)
+
+    def plus(self, other: Node) -> Node | None:
+        """The gradients of a loop's slices are zeros around one piece each, and their sum is the pieces."""
+        if not isinstance(other, Joined) or other.dim != self.dim:
+            return None
+        filled = [entry for entry in (*self.pieces(), *other.pieces()) if not _is_zero(entry[0])]
+        filled.sort(key=lambda entry: entry[1])
+        if any(first[1][1] > second[1][0] for first, second in itertools.pairwise(filled)) or not filled:
+            return None
+        return padded([(piece, start) for piece, (start, _) in filled], self.dim, self.spec)
+
+
+def _bounds(lengths: Sequence[int]) -> list[tuple[int, int]]:
+    return list(itertools.pairwise(itertools.accumulate(lengths, initial=0)))
+
+
+def _is_zero(node: Node) -> bool:
+    return isinstance(node, Constant) and node.fill == 0
+
+
+def joined(pieces: Sequence[Node], dim: int, spec: ShardTensorSpec) -> Node:
+    merged: list[Node] = []
+    stop = 0
+    for piece in pieces:
+        is_open = piece.is_open
+        for part in piece.inputs if is_open and isinstance(piece, Joined) and piece.dim == dim else [piece]:
+            if not (length := part.spec.shape[dim]):
+                continue
+            stop += length
+            if merged and is_open and not merged[-1].is_stored and part.is_deferred:
+                both = spec.sliced(dim, stop - length - merged[-1].spec.shape[dim], stop)
+                if longer := merged[-1].followed_by(part, dim, both):
+                    merged[-1] = longer
+                    continue
+            merged.append(part)
+    if len(merged) == 1:
+        return rearranged(merged[0], tuple(range(len(spec.shape))), spec)
+    return Joined(merged, dim, spec)
+
+
+def padded(pieces: Sequence[tuple[Node, int]], dim: int, spec: ShardTensorSpec) -> Node:
+    """Pieces at these starts, in ascending order, and zeros between them."""
+    first, parts, at = pieces[0][0], list[Node](), 0
+    for piece, start in pieces:
+        parts += [Constant(0, spec.sliced(dim, at, start), first.dtype, first.device), piece]
+        at = start + piece.spec.shape[dim]
+    parts.append(Constant(0, spec.sliced(dim, at, spec.shape[dim]), first.dtype, first.device))
+    return joined(parts, dim, spec)
+
+
+def base_of(node: Node) -> Node:
+    """The value that a node is a view of."""
+    while node.is_view and node.is_open:
+        node = node.inputs[0]
+    return node
