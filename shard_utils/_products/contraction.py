@@ -93,20 +93,23 @@ class _Linear(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (x, weight), needed, spec = ctx.saved_tensors, ctx.needs_input_grad, ctx.spec
-        rows = "abcdefghijklmnopqrstuvwx"[: grad.ndim - 1]
-        product, like = Product(rows + "y", rows + "z", "yz"), spec_of(weight, spec.grid)
-        grad_x = linear(grad, weight.conj().t(), None) if needed[0] else None
+        (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
+        # The sums come first, so that they ride on the pass that computes the input's gradient.
+        grad_weight = _weight_gradient(ctx.spec, grad, x, weight) if needed[1] else None
         grad_bias = grad.sum(list(range(grad.ndim - 1))) if needed[2] else None
-        if not needed[1]:
-            return grad_x, None, grad_bias
-        if not (defers_sums() and spec_of(grad, spec.grid) == spec and spec.cut_axes and not grad.is_complex()):
-            return grad_x, contract(product, grad, x.conj(), like), grad_bias
-        # The usual case needs no schedule.
-        cuts = Operand(spec, tuple(product.left)).cuts
-        with evaluating():
-            inputs = [lazy.node_of(grad, spec), lazy.node_of(x, _projected(spec, x.shape[-1]))]
-            return grad_x, summed_product(product, inputs, cuts, term_spec(like, "yz", cuts)), grad_bias
+        return linear(grad, weight.conj().t(), None) if needed[0] else None, grad_weight, grad_bias
+
+
+def _weight_gradient(spec: ShardTensorSpec, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    rows = "abcdefghijklmnopqrstuvwx"[: grad.ndim - 1]
+    product, like = Product(rows + "y", rows + "z", "yz"), spec_of(weight, spec.grid)
+    if not (defers_sums() and spec_of(grad, spec.grid) == spec and spec.cut_axes and not grad.is_complex()):
+        return contract(product, grad, x.conj(), like)
+    cuts = Operand(spec, tuple(product.left)).cuts  # The usual case needs no schedule.
+    with evaluating():
+        inputs = [lazy.node_of(grad, spec), lazy.node_of(x, _projected(spec, x.shape[-1]))]
+        policy.before_use(inputs, is_additive=False)
+        return summed_product(product, inputs, cuts, term_spec(like, "yz", cuts))
 
 
 @cached_plan
@@ -123,7 +126,7 @@ def _project(x: ShardTensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             return assemble(F.linear(fetch(x, spec), weight, bias), out)
         parameters = [weight] if bias is None else [weight, bias]
         inputs = [lazy.node_of(x, spec), *(lazy.node_of(each, spec_of(each, spec.grid)) for each in parameters)]
-        policy.before_use(inputs[:1], out.largest_shard, is_additive=False)
+        policy.before_use(inputs[:1], is_additive=False)
         last = len(spec.shape) - 1
         dims = [(*range(last), None), (last, None), (last,)]
         return lazy.settled(Op(F.linear, inputs, dims[: len(inputs)], out, x.dtype))

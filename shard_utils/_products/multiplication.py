@@ -99,7 +99,8 @@ def is_local(factors: Factors, plan: Schedule) -> bool:
     ):
         return False
     is_square = all(_LARGER * spec.largest_shard > largest for spec in (*working, plan.out))
-    return not (plan.stages > 1 and is_square and any(map(lazy.is_lazy, factors.operands)))
+    is_too_large = plan.out.largest_shard > 1.5 * max(largest, plan.target.largest_shard)
+    return plan.stages == 1 or not (is_too_large or (is_square and any(map(lazy.is_lazy, factors.operands))))
 
 
 def local_product(product: Product, is_term: bool, left: Tensor, right: Tensor) -> Tensor:
@@ -173,29 +174,29 @@ def _locally(factors: Factors, plan: Schedule, order: Order) -> Tensor:
     for node in inputs:
         if node.call is lazy.MOVE:
             prepare(node)
-    policy.before_use(inputs, max(spec.largest_shard for spec in working), is_additive=False)
+    policy.before_use(inputs, is_additive=False)
     if plan.out.partial:
-        result = summed_product(product, inputs, plan.cuts, plan.out, order)
+        result = summed_product(product, inputs, plan.cuts, plan.out, order, plan.target)
     else:
         result = lazy.settled(_node(factors, inputs, plan.out), dense_strides(plan.out.shape, order))
         if all(_LARGER * spec.largest_shard > max(each.largest_shard for each in working) for spec in working):
             result._shards.read()  # A block of it would read most of both operands.
     # In a loop, the turns' gradients add up where they are computed and travel once.
-    if plan.out.cuts == plan.target.cuts or (defers_sums() and any(spec.window for spec in working)):
-        return result
     spec = spec_of(result, plan.out.grid)
+    if spec.cuts == plan.target.cuts or (defers_sums() and any(spec.window for spec in working)):
+        return result
     return assemble(move(fetch(result, spec), spec, plan.target, tuple(order)).to(dtype), plan.target, order)
 
 
 def summed_product(
-    product: Product, inputs: Sequence[Node], cuts: Cuts, spec: Spec, order: Order | None = None
+    product: Product, inputs: Sequence[Node], cuts: Cuts, spec: Spec, order: Order | None = None, target: Spec | None = None
 ) -> Tensor:
     """A product that sums over dims that are cut. Its blocks may be ranges of those too."""
     visited, dtype = product.out + product.summed, inputs[0].dtype
     lengths = dict(zip(product.left + product.right, inputs[0].spec.shape + inputs[1].spec.shape, strict=True))
     space = spec_for(spec.grid, [lengths[label] for label in visited], tuple(visited), cuts)
     term = Term(functools.partial(local_product, product, True), inputs, _dims(product, visited), space, dtype)
-    return lazy.summed(term, tuple(range(len(product.out))), spec, dtype, order)
+    return lazy.summed(term, tuple(range(len(product.out))), spec, dtype, order, target)
 
 
 class Wanted(NamedTuple):

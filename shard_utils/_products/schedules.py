@@ -27,6 +27,9 @@ OPERATIONS_PER_ELEMENT = 4096
 #: No working set is streamed to get it below this many elements.
 SMALLEST_BUDGET = 2**14
 
+#: Every stage computes its operands' common steps again, so it takes at least this many channels if it can.
+THINNEST = 16
+
 _forced: list[str] = []
 
 
@@ -195,14 +198,16 @@ def _in_stages(
     """Choose the label along which a stage of every tensor is smallest."""
     sizes = list(zip(product, (spec.largest_shard for spec in (plan.left, plan.right, plan.out)), strict=True))
     shard = max(SMALLEST_BUDGET, *(spec.largest_shard for spec in outside))
-    wanted = round(max(size for _, size in sizes) / shard * stages_for(shard))
+    needed = round(max(size for _, size in sizes) / shard)
+    wanted = needed * stages_for(shard)
     # Stages of a dim that arrives cut are sent by few ranks at a time.
     arrives_cut = {
         label for labels, spec in zip(product, outside, strict=True) for label in Operand(spec, tuple(labels)).cuts
     }
 
     def count(label: str) -> int:
-        return min(wanted, min(plan.cuts[label].lengths) if label in plan.cuts else lengths[label])
+        most = min(plan.cuts[label].lengths) if label in plan.cuts else lengths[label]
+        return min(most, max(needed, min(wanted, lengths[label] // THINNEST)))
 
     def drawbacks(label: str) -> tuple[float, bool, bool]:
         peak = max(size / count(label) if label in labels else size for labels, size in sizes)

@@ -85,6 +85,8 @@ class StreamedPlan:
             [tuple(labels.index(label) if label else None for label in each) for each in side]
             for side in (equation.inputs, equation.outputs)
         )
+        positions = {dim for dim, length in enumerate(shape[:-1]) if length > 1}
+        self._is_broadcast = [not positions <= set(dims) for dims in self._input_dims]
         self._dtypes: list[Any] | None = None
 
     def __call__(self, call: Call) -> Any:
@@ -126,10 +128,11 @@ class StreamedPlan:
         if call.op in _NORMALISATIONS and is_lazy(call.tensors[0]):
             policy.before_normalising(node_of(*pairs[0]))
         operands = [node_of(tensor, spec, defers) for tensor, spec in pairs]
-        # An operand that is yet to move is left alone, since attention may want it elsewhere.
-        staying = [node for node in operands if node.call is not lazy.MOVE]
-        if staying:
-            policy.before_use(staying, self._space.largest_shard, self.eager.rule.additive)
+        for node, is_broadcast in zip(operands, self._is_broadcast, strict=True):
+            # An operand that is yet to move is left alone, since attention may want it elsewhere.
+            if (is_broadcast or node.is_deferred) and node.call is not lazy.MOVE and len(operands) > 1:
+                policy.before_broadcast(node, self._space.largest_shard)
+        policy.before_use(operands, self.eager.rule.additive)
         return operands
 
     def _make_node(self, call: Call) -> Any:

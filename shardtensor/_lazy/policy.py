@@ -149,15 +149,19 @@ def holding_residuals(nodes: Sequence[Node]) -> Iterator[None]:
 _ONE_TO_ONE = (torch.ops.aten._to_copy.default, torch.ops.aten.pow.Tensor_Scalar)
 
 
-def before_use(operands: Sequence[Node], size: int, is_additive: bool) -> None:
-    """Store the operands that a node of ``size`` elements per rank would do better not to compute again."""
+def before_use(operands: Sequence[Node], is_additive: bool) -> None:
+    """Store the operands that a new node would do better not to compute again."""
     latest_sum = max(node.latest_sum for node in operands) if is_additive and defers_sums() else None
     for node in operands:
         if (base := base_of(node)).is_stored:
             continue
         if node.latest_sum and node.latest_sum != latest_sum:
             store(base, "it is a sum over positions")
-        elif _NARROW * base.spec.largest_shard <= size and not node.latest_sum and len(operands) > 1:
-            store(base, "it is small")
         elif base.only_adds and not is_additive and base.pinned >= 1.5 * base.size and defers_sums():
             store(base, "it is a sum of gradients")
+
+
+def before_broadcast(node: Node, size: int) -> None:
+    """Store an operand that many blocks of a result of ``size`` elements would each compute."""
+    if _NARROW * (base := base_of(node)).spec.largest_shard <= size and not node.latest_sum:
+        store(base, "it is small")

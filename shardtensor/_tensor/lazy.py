@@ -45,8 +45,6 @@ def node_of(tensor: Tensor, spec: ShardTensorSpec, defers_move: bool = False) ->
         return node
     shards = tensor._shards
     node = shards.node()
-    if node.spec == spec:
-        return node
     if same_shards(node.spec, spec):
         return views.rearranged(node, tuple(range(len(spec.shape))), spec)
     if not node.is_stored and (moved := node.moved(spec)):
@@ -91,7 +89,9 @@ def cast(node: Node, dtype: torch.dtype) -> Node:
     return Op(lambda block: block.to(dtype), [node], dims, node.spec, dtype, Call(torch.ops.aten._to_copy.default))
 
 
-def summed(term: Term, dims: Dims, spec: ShardTensorSpec, dtype: torch.dtype, order: Any = None) -> ShardTensor:
+def summed(
+    term: Term, dims: Dims, spec: ShardTensorSpec, dtype: torch.dtype, order: Any = None, target: Any = None
+) -> ShardTensor:
     """The sum of a term's blocks over all ranks, whose own sums have the layout ``spec``.
 
     In backward, a small one waits for a pass that visits those blocks anyway, and the sum over ranks waits too.
@@ -109,4 +109,5 @@ def summed(term: Term, dims: Dims, spec: ShardTensorSpec, dtype: torch.dtype, or
     local = store(total, "it is a sum over positions")
     if can_wait or not spec.partial:
         return tensor
-    return assemble(move(local, spec, spec.summed, total.order).to(dtype), spec.summed, order)
+    target = target or spec.summed
+    return assemble(move(local, spec, target, total.order).to(dtype), target, order)

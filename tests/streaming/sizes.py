@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from shard_utils._products import stages
+from shard_utils._products import schedules, stages
 from shardtensor._layout.plans import plans
 from shardtensor._lazy import blocks, policy
 
@@ -13,6 +13,7 @@ def tiny_blocks(block=512, stage=8):
     with (
         mock.patch.object(policy, "SMALLEST", 1),
         mock.patch.object(blocks, "CPU_BYTES", (block, block)),
+        mock.patch.object(schedules, "THINNEST", 1),
         mock.patch.object(stages, "SMALLEST_STAGE", stage),
     ):
         plans.clear()
