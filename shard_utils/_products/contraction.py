@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from shard_utils._products.multiplication import Factors, Wanted, in_stages, is_local, multiply, summed_product
+from shard_utils._products.multiplication import Factors, both_gradients, is_local, multiply, summed_product
 from shard_utils._products.schedules import Product, term_spec
 from shardtensor._base.context import defers_sums, local_kernel
 from shardtensor._dispatch.layouts import Operand
@@ -25,6 +25,8 @@ from shardtensor._tensor.local import assemble, fetch, grid_of, spec_of
 from shardtensor._tensor.tensor import ShardTensor
 
 Gradients = Sequence[Tensor | None]
+
+_FEATURES = 8
 
 #: Functions of a product and its result's gradient that may know its gradients, and else give None.
 gradient_rewrites: list[Callable[[Factors, Tensor], Gradients | None]] = []
@@ -53,7 +55,8 @@ class _Contract(Function):
                     if (grads := rewrite(factors, grad)) is not None:
                         return *grads, None, None
                 if all(needed) and not ctx.is_lazy and not is_local(factors, factors.plan()):
-                    return *_both_gradients(factors, grad), None, None
+                    layouts = [(spec, order_of(x.stride())) for spec, x in zip(factors.specs, operands, strict=True)]
+                    return *both_gradients(factors, grad, layouts), None, None
         return (
             *(gradient(product, side, operands, grad, ctx.grid) if needed[side] else None for side in (0, 1)),
             None,
@@ -64,16 +67,6 @@ class _Contract(Function):
 def gradient(product: Product, side: int, operands: Sequence[Tensor], grad: Tensor, grid: Any) -> Tensor:
     like = spec_of(operands[side], grid).summed
     return contract(Product(product.out, product[1 - side], product[side]), grad, operands[1 - side].conj(), like)
-
-
-def _both_gradients(factors: Factors, grad: Tensor) -> Sequence[Tensor]:
-    """They follow forward's schedule, so the result's gradient travels once."""
-    product = factors.product
-    wanted = [
-        Wanted(2, 1 - side, product[side], spec, order_of(factors.operands[side].stride()))
-        for side, spec in enumerate(factors.specs)
-    ]
-    return in_stages(factors.plan(), list(zip((*factors.operands, grad), product, strict=True)), wanted)
 
 
 def contract(product: Product, left: Tensor, right: Tensor, like: ShardTensorSpec | None = None) -> Tensor:
@@ -120,7 +113,9 @@ def _projected(spec: ShardTensorSpec, width: int) -> ShardTensorSpec:
 def _project(x: ShardTensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     spec = x._shards.spec.summed
     out = _projected(spec, len(weight))
-    is_streamed = x._shards.is_lazy or policy.is_worth_streaming(out.largest_shard * x.dtype.itemsize)
+    # A wider result is as short-lived as its input, unless that is a mere feature or two.
+    size = out.largest_shard * x.dtype.itemsize if len(weight) > _FEATURES * x.shape[-1] else x._shards.root_size
+    is_streamed = x._shards.is_lazy or policy.is_worth_streaming(size)
     with local_kernel():
         if not (is_streamed and spec.largest_shard and out.largest_shard and weight.device == x.device):
             return assemble(F.linear(fetch(x, spec), weight, bias), out)

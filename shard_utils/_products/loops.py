@@ -11,14 +11,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from shard_utils._products.multiplication import Factors, multiply_now, rewrites
+from shard_utils._products.multiplication import Factors, both_gradients, multiply_now, rewrites
 from shard_utils._products.schedules import Product, schedule
 from shardtensor._layout.spec import ShardTensorSpec as Spec
 from shardtensor._layout.strides import dense_strides
 from shardtensor._lazy import views
 from shardtensor._lazy.nodes import Call, Collective, Node
 from shardtensor._tensor import lazy
-from shardtensor._tensor.local import fetch
+from shardtensor._tensor.local import fetch, spec_of
 from shardtensor._tensor.tensor import ShardTensor
 
 
@@ -29,15 +29,32 @@ class Turns(Collective):
         super().__init__(wholes, spec, wholes[0].dtype, Call((product, label, *(whole.key for whole in wholes))))
         self.product, self.label, self.start, self.stop = product, label, start, stop
 
-    def compute(self) -> Tensor:
-        left, right = (
+    def _factors(self) -> list[Tensor]:
+        return [
             lazy.borrowed(
-                views.span(whole, labels.index(self.label), self.start, self.stop) if self.label in labels else whole
+                views.span(whole, term.index(self.label), self.start, self.stop) if self.label in term else whole
             )
-            for whole, labels in zip(self.inputs, self.product, strict=False)
-        )
+            for whole, term in zip(self.inputs, self.product, strict=False)
+        ]
+
+    def compute(self) -> Tensor:
+        left, right = self._factors()
         order = self.order or self.product.memory_order()
         return fetch(multiply_now(Factors(self.product, left, right, self.spec), order), self.spec)
+
+    def compute_with(self, other: Collective) -> Sequence[Tensor] | None:
+        """The gradients of a loop's two factors share the gradient of its result."""
+        if not isinstance(other, Turns) or other.product != Product(self.product.left, *self.product[:0:-1]):
+            return None
+        shared = [(each.inputs[0].key, each.label, each.start, each.stop) for each in (self, other)]
+        if shared[0] != shared[1] or self.spec.shape != other._factors()[1].shape:
+            return None
+        (grad, right), (_, left) = self._factors(), other._factors()
+        forward = Factors(Product(*self.product[::-1]), left, right, spec_of(grad, self.spec.grid))
+        grads = both_gradients(
+            forward, grad, [(each.spec, each.order or range(len(each.shape))) for each in (self, other)]
+        )
+        return [fetch(tensor, each.spec) for tensor, each in zip(grads, (self, other), strict=True)]
 
     def _over(self, start: int, stop: int, spec: Spec) -> Turns:
         return Turns(self.product, self.inputs, self.label, start, stop, spec)

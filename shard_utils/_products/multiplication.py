@@ -189,7 +189,12 @@ def _locally(factors: Factors, plan: Schedule, order: Order) -> Tensor:
 
 
 def summed_product(
-    product: Product, inputs: Sequence[Node], cuts: Cuts, spec: Spec, order: Order | None = None, target: Spec | None = None
+    product: Product,
+    inputs: Sequence[Node],
+    cuts: Cuts,
+    spec: Spec,
+    order: Order | None = None,
+    target: Spec | None = None,
 ) -> Tensor:
     """A product that sums over dims that are cut. Its blocks may be ranges of those too."""
     visited, dtype = product.out + product.summed, inputs[0].dtype
@@ -207,6 +212,13 @@ class Wanted(NamedTuple):
     labels: str
     spec: Spec
     order: Order
+
+
+def both_gradients(factors: Factors, grad: Tensor, layouts: Sequence[tuple[Spec, Order]]) -> Sequence[Tensor]:
+    """The gradients of the two factors. They follow forward's schedule, so the result's gradient travels once."""
+    product = factors.product
+    wanted = [Wanted(2, 1 - side, product[side], *layout) for side, layout in enumerate(layouts)]
+    return in_stages(factors.plan(), list(zip((*factors.operands, grad), product, strict=True)), wanted)
 
 
 def in_stages(plan: Schedule, terms: Sequence[tuple[Tensor, str]], wanted: Sequence[Wanted]) -> Sequence[Tensor]:

@@ -62,7 +62,7 @@ class StreamedPlan:
         self.eager, equation = eager, eager.equation
         outputs = [(output, meta) for output, meta in zip(eager.outputs, eager.metas, strict=True) if output]
         self.size = max((out[0].largest_shard * meta.dtype.itemsize for out, meta in outputs), default=0)
-        self.is_direct = eager.is_direct and self.size < policy.SMALLEST
+        self.is_direct = eager.is_direct and self.size < policy.SMALLEST and not eager.inputs[0].window
         widest = max(equation.outputs, key=len)
         self._first = equation.outputs.index(widest)
         #: Whether the first of the longest results has every dim that the op can be divided along.
@@ -91,7 +91,7 @@ class StreamedPlan:
 
     def __call__(self, call: Call) -> Any:
         has_lazy = any(map(is_lazy, call.tensors))
-        if not (has_lazy or policy.is_worth_streaming(self.size)) or _changes_device(call):
+        if not (has_lazy or policy.is_worth_streaming(self.size) or _is_turn(call)) or _changes_device(call):
             return self.eager(call)
         target = call.tensors[0]._shards if self.eager.in_place else None  # type: ignore[attr-defined]
         if self._is_separable and (target is None or target.can_redefine) and self._cannot_fail(call):
@@ -241,15 +241,28 @@ def _record(call: Call, op: Any) -> nodes.Call:
 def _filled(value: Any, blocks: Any) -> Any:
     if value is SLOT:
         return next(blocks)
-    return [_filled(item, blocks) for item in value] if isinstance(value, list | tuple) else value
+    return [_filled(item, blocks) for item in value] if type(value) in (list, tuple) else value
 
 
 def _run(call: nodes.Call, dense: Sequence[bool] | None, writes_copy: bool, *blocks: Tensor) -> Any:
     if dense:  # Some kernels, such as layer norm's backward, take it on trust that an operand is contiguous.
         blocks = tuple(block.contiguous() if is_dense else block for block, is_dense in zip(blocks, dense, strict=True))
-    following = iter((blocks[0].clone(), *blocks[1:]) if writes_copy else blocks)
-    args = [_filled(value, following) for value in call.args]
-    return call.op(*args, **{name: _filled(value, following) for name, value in call.kwargs.items()})
+    if writes_copy:
+        blocks = (blocks[0].clone(), *blocks[1:])
+    if not call.kwargs and call.args[: len(blocks)] == (SLOT,) * len(blocks):
+        return call.op(*blocks, *call.args[len(blocks) :])
+    following = iter(blocks)
+    return call.op(*_filled(call.args, following), **{name: _filled(v, following) for name, v in call.kwargs.items()})
+
+
+def _is_turn(call: Call) -> bool:
+    """Whether the op works on a block of rows of a large tensor, and so stands for a loop over all of them."""
+    first = call.tensors[0]
+    return (
+        isinstance(first, ShardTensor)
+        and bool(first._shards.spec.window)
+        and policy.is_worth_streaming(first._shards.root_size)
+    )
 
 
 def _changes_device(call: Call) -> bool:

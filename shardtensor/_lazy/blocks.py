@@ -18,8 +18,10 @@ from shardtensor._torch.tracing import is_tracing
 _SHARE = 1 / 3
 #: Their least and most bytes. Smaller blocks cost more in overhead than they save, and on a CPU larger ones leave
 #: the cache.
-CPU_BYTES = (2**19, 2**23)
+CPU_BYTES = (3 * 2**19, 2**23)
 _ACCELERATOR_BYTES = (2**25, 2**30)
+#: Dividing along a dim is as good as any if it makes at most this many times the work.
+_LITTLE_REPEATED = 1.2
 #: Some of torch's kernels index with 32 bits.
 _MOST_BYTES = 2**31 - 1
 
@@ -69,7 +71,7 @@ class Program:
             is_free = node.is_view and not self.steps[inputs[0]].size
             place = self._add(node.run, node, box, inputs, 0 if is_free else node.bytes_of(box))
         self._places[node.key, box] = place
-        for total in self._riders.get(node.key, ()):
+        for total in self._riders.get(node.key, ()) if self._riders else ():
             self._ride(total, box)
         return place
 
@@ -83,12 +85,18 @@ class Program:
         inputs = [self._visit(source, part) for source, part in term.needs(tuple(region))]
         self._add(functools.partial(_add_term, total, term), term, tuple(region), inputs, 0)
 
-    def peak(self, counts_results: bool = True) -> int:
+    @functools.cached_property
+    def peak(self) -> int:
+        return self.bytes_needed(counts_results=True)
+
+    def bytes_needed(self, counts_results: bool) -> int:
         live = peak = 0
         for place, step in enumerate(self.steps):
             live += step.size if counts_results or place not in self._results else 0
             # A view takes over the memory of what it frees.
-            freed = sum(self.steps[source].size for source in self._freed[place])
+            freed = 0
+            for source in self._freed[place]:
+                freed += self.steps[source].size
             peak = max(peak, live - freed * (step.node.is_view or step.run is _part))
             live -= freed
         return peak
@@ -133,7 +141,7 @@ def cover(roots: Sequence[Node], box: Box, result_size: int, in_one: bool, with_
     most = _ACCELERATOR_BYTES[1] if is_tracing() else most
     shard = max([result_size, *(step.node.size for step in whole.steps if not step.run)])
     budget = min(max(least, int(shard * _SHARE)), most)
-    if whole.peak(not in_one) <= budget and all(step.size <= _MOST_BYTES for step in whole.steps):
+    if whole.bytes_needed(not in_one) <= budget and all(step.size <= _MOST_BYTES for step in whole.steps):
         return [whole]
 
     def repeated_work(dim: int) -> float:
@@ -142,7 +150,8 @@ def cover(roots: Sequence[Node], box: Box, result_size: int, in_one: bool, with_
         return round(_work(half) * (stop - start) / ((stop - start) // 2) / _work(whole), 1)
 
     dims = [dim for dim in roots[0].order or range(len(box)) if box[dim][1] - box[dim][0] > 1]
-    dims.sort(key=lambda dim: max(repeated_work(dim), 1.2))
+    if len(dims) > 1 and repeated_work(dims[0]) > _LITTLE_REPEATED:
+        dims.sort(key=lambda dim: max(repeated_work(dim), _LITTLE_REPEATED))
     return list(_divided(whole, dims, budget, program))
 
 
@@ -151,13 +160,13 @@ def _work(program: Program) -> int:
 
 
 def _divided(whole: Program, dims: Sequence[int], budget: int, program: Callable[[Box], Program]) -> Iterator[Program]:
-    peak = whole.peak()
+    peak = whole.peak
     for dim in dims if peak > 1.25 * budget else ():
         start, stop = whole.box[dim]
         count = math.ceil((stop - start) / max(1, (stop - start) * budget // peak))
         bounds = [start + (stop - start) * part // count for part in range(count + 1)]
         parts = [program(replaced(whole.box, dim, bounds[i], bounds[i + 1])) for i in range(count)]
-        if any(part.peak() < 0.9 * peak for part in parts):
+        if any(part.peak < 0.9 * peak for part in parts):
             for part in parts:
                 yield from _divided(part, dims, budget, program)
             return

@@ -42,9 +42,23 @@ def prepare(node: Node) -> None:
     if isinstance(node, Collective | Sum):
         store(node, "the ranks compute it together")
         return
+    waiting = [each for each in graph_of([node], _is_unprepared) if isinstance(each, Collective) and not each.is_stored]
+    if len(waiting) == 2:
+        _store_together(*sorted(waiting, key=lambda each: each.number))
     for source in node.inputs:
         prepare(source)
     node.is_deferred, node.latest_sum = False, 0
+
+
+def _is_unprepared(node: Node) -> bool:
+    return node.is_deferred and not isinstance(node, Collective)
+
+
+def _store_together(first: Collective, second: Collective) -> None:
+    with _for_keeping():
+        for node, value in zip((first, second), first.compute_with(second) or (), strict=False):
+            node.keep(value)
+            node.mark_stored()
 
 
 def store(node: Node, reason: str) -> Tensor:
@@ -57,6 +71,7 @@ def store(node: Node, reason: str) -> Tensor:
         if isinstance(node, Collective):
             with _for_keeping():
                 node.keep(strides.in_order(node.compute(), _order(node)))
+            node.owns_value = True
         else:
             for source in node.inputs:
                 prepare(source)
@@ -162,11 +177,12 @@ def _as_one_op(run: Callable[[Mapping[Node, Tensor]], list[Tensor]], programs: S
     return opaque.record(lambda *shards: run(dict(zip(nodes, shards, strict=True))), *values.values())
 
 
-def graph_of(roots: Sequence[Node]) -> set[Node]:
+def graph_of(roots: Sequence[Node], enters: Callable[[Node], bool] = bool) -> set[Node]:
     """The nodes, and all that they are computed from."""
     graph, pending = set(roots), list(roots)
     while pending:
-        for source in pending.pop().inputs:
+        node = pending.pop()
+        for source in node.inputs if enters(node) else ():
             if source not in graph:
                 graph.add(source)
                 pending.append(source)

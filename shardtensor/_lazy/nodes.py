@@ -37,15 +37,16 @@ def shape_of(box: Box) -> list[int]:
 
 
 def narrowed(tensor: Tensor, box: Box) -> Tensor:
-    for dim, (length, (start, stop)) in enumerate(zip(tensor.shape, box, strict=True)):
-        if stop - start != length:
+    shape = tensor.shape
+    for dim, (start, stop) in enumerate(box):
+        if stop - start != shape[dim]:
             tensor = tensor.narrow(dim, start, stop - start)
     return tensor
 
 
 def followed(box: Box, dims: Dims, shape: Sequence[int]) -> Box:
     """The box of a tensor whose dims follow those of ``box``, and are whole where they follow none."""
-    return tuple((0, length) if dim is None else box[dim] for dim, length in zip(dims, shape, strict=True))
+    return tuple([(0, shape[own]) if dim is None else box[dim] for own, dim in enumerate(dims)])
 
 
 class Call(NamedTuple):
@@ -144,7 +145,10 @@ class Node:
         raise NotImplementedError
 
     def bytes_of(self, box: Box) -> int:
-        return math.prod(shape_of(box)) * self.dtype.itemsize
+        size = self.dtype.itemsize
+        for start, stop in box:
+            size *= stop - start
+        return size
 
     def input_dims(self) -> Sequence[Dims] | None:
         """For each input, the dim of this node that each of its dims follows index by index."""
@@ -213,6 +217,7 @@ class Op(Node):
         self.only_adds &= call is not None and call.op is torch.ops.aten.add.Tensor
         separable = {dim for each in dims for dim in each}
         self._separable = None if separable.issuperset(range(len(self.shape))) else separable
+        self._same = tuple(range(len(self.shape)))
         frame = user_frame()
         self._line = frame.f_code, frame.f_lineno
 
@@ -227,7 +232,10 @@ class Op(Node):
         return tuple(part if dim in self._separable else (0, self.shape[dim]) for dim, part in enumerate(box))
 
     def needs(self, box: Box) -> list[tuple[Node, Box]]:
-        return [(node, followed(box, dims, node.shape)) for node, dims in zip(self.inputs, self.dims, strict=True)]
+        return [
+            (node, box if dims == self._same else followed(box, dims, node.shape))
+            for node, dims in zip(self.inputs, self.dims, strict=False)
+        ]
 
     def run(self, box: Box, *blocks: Any) -> Any:
         try:
@@ -304,3 +312,7 @@ class Collective(Node):
     def compute(self) -> Tensor:
         """This rank's shard, in memory of its own."""
         raise NotImplementedError
+
+    def compute_with(self, other: Collective) -> Sequence[Tensor] | None:
+        """The shards of both, if computing them together is cheaper."""
+        return None

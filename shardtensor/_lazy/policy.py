@@ -19,7 +19,9 @@ from shardtensor._torch.compiling import is_compiling, is_recording
 from shardtensor._torch.tracing import is_fake
 
 #: Ops on shards of fewer bytes run at once.
-SMALLEST = 2**17
+SMALLEST = 2**21
+#: A chain that has begun on a large shard ends at one that is this many times smaller than that.
+_SMALL = 16
 #: The longest chain, and the most stored shards that one value may keep alive. Backward's chains lie on top of
 #: forward's, whose leaves autograd keeps anyway.
 _FORWARD_LIMITS, _BACKWARD_LIMITS = (48, 3.5), (144, 8.0)
@@ -69,7 +71,7 @@ def reason_to_store(node: Node) -> str | None:
     if node.is_deferred:
         return "it is smaller than the product that it reduces" if shrinks and node.inputs[0].is_deferred else None
     is_narrow = _NARROW * node.size <= node.pinned or 1.5 * node.size <= sum(node.copies.values())
-    if node.size < SMALLEST or (shrinks and is_narrow):
+    if _SMALL * node.size < SMALLEST or (shrinks and is_narrow):
         return "it is small"
     if node.pinned > most_leaves * max([node.size, *node.leaves.values()]):
         return "it would keep too many values alive"

@@ -132,6 +132,12 @@ class Shards:
         return self.base or self
 
     @property
+    def root_size(self) -> int:
+        """The bytes of the largest shard of the tensor that this one may be a view of."""
+        root = self.base or self
+        return root.spec.largest_shard * root.dtype.itemsize
+
+    @property
     def is_lazy(self) -> bool:
         node = (self.base or self)._node
         return node is not None and not node.is_stored

@@ -8,11 +8,10 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import shard_utils
-from shardtensor._layout.plans import plans
 from shardtensor.testing import Sharded
-from tests.streaming.sizes import tiny_blocks
 from tests.meter import meter
 from tests.samples import collectives, line, pair, randn, scattered, single
+from tests.streaming.sizes import tiny_blocks
 
 OUTGOING, INCOMING = "bikd,bjkd->bijd", "bkid,bkjd->bijd"
 
