@@ -11,13 +11,11 @@ import shardtensor  # noqa: F401  (it fills the registry)
 from shardtensor import _torch
 from shardtensor._dispatch import registry
 from shardtensor._dispatch.variants import functional_op
-from shardtensor._rules import along_dims
 
-SHARDED, VIEW, BATCHED, GATHERED = "Sharded", "Views", "Sharded along other dims", "Gathered"
+SHARDED, VIEW, GATHERED = "Sharded", "Views", "Gathered"
 MEANINGS = {
     SHARDED: "These work on any cuts.",
     VIEW: "These never communicate when the view is made.",
-    BATCHED: "These are local if the dims that they work along are whole, and gather those dims otherwise.",
     GATHERED: "These gather their operands. The result is right, and a large gather warns.",
 }
 
@@ -25,14 +23,8 @@ MEANINGS = {
 def _kind(op: _torch.OpOverload) -> str:
     if op in registry.views:
         return VIEW
-    if op in registry.handlers or op in registry.user_handlers:
+    if op in registry.rules or op in registry.handlers or op in registry.user_handlers:
         return SHARDED
-    if rule := registry.rules.get(op):
-        return (
-            BATCHED
-            if rule.equation in (along_dims.along_dim, along_dims.stable_sort) and not rule.reshards
-            else SHARDED
-        )
     functional = functional_op(op) if _torch.schema(op).is_mutable else None
     return _kind(functional) if functional else GATHERED
 

@@ -16,7 +16,7 @@ from shardtensor._base import context as _context
 from shardtensor._base.errors import ShardingError
 from shardtensor._base.trees import map_tensors, tensors_in
 from shardtensor._dispatch.call import is_strided
-from shardtensor._dispatch.registry import BACKWARD_ENTRIES, function_handlers, takes_dtensors
+from shardtensor._dispatch.registry import BACKWARD_ENTRIES, function_handlers, sparse_handlers, takes_dtensors
 from shardtensor._dispatch.scalars import across_meshes
 from shardtensor._tensor import conversion as _conversion
 from shardtensor._tensor.gradients import watch
@@ -40,6 +40,8 @@ def dispatch(func: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: 
         args, kwargs = concrete(args), {name: concrete(value) for name, value in kwargs.items()}
     if (_has_dtensor(args) or (kwargs and _has_dtensor(kwargs.values()))) and func not in takes_dtensors:
         return _with_dtensors(func, args, kwargs)
+    if func in sparse_handlers and (result := sparse_handlers[func](func, *args, **kwargs)) is not NotImplemented:
+        return result
     if handler := function_handlers.get(func):
         tensors = tensors_in([*args, *kwargs.values()])
         with _torch.no_function_handlers():
@@ -120,7 +122,7 @@ def _interpolate(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)
 
 
-@_handles(Tensor.tolist, Tensor.numpy, Tensor.__array__)
+@_handles(Tensor.tolist)
 def _to_python(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     with _context.local_work():
         return func(args[0].full_tensor(), *args[1:], **kwargs)

@@ -51,6 +51,8 @@ rewrites: dict[OpOverload, Callable[..., Any]] = {}
 views: dict[OpOverload, Callable[..., Any]] = {}
 user_handlers: dict[OpOverload, Callable[..., Any]] = {}
 function_handlers: dict[Callable[..., Any], Callable[..., Any]] = {}
+#: For products, ``handler(func, *args, **kwargs)``. Only these see calls that have a sparse operand.
+sparse_handlers: dict[Callable[..., Any], Callable[..., Any]] = {}
 #: Functions whose handlers are given DTensors as they are.
 takes_dtensors: set[Callable[..., Any]] = set()
 #: The functions that start a backward pass, each with its name for the gradients of the outputs.

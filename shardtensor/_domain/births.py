@@ -21,7 +21,7 @@ from shardtensor._layout.block import Block
 from shardtensor._layout.grid import LARGE
 from shardtensor._layout.strides import order_of
 from shardtensor._lazy import policy
-from shardtensor._rules import factories
+from shardtensor._rules import factories, pair_indices
 from shardtensor._rules.random import KEYED, is_large_draw
 from shardtensor._tensor.local import whole
 from shardtensor._tensor.tensor import ShardTensor
@@ -39,6 +39,8 @@ def run_plain_op(block: Block, op: OpOverload, args: Any, kwargs: dict[str, Any]
     """The result of an op on plain tensors, or NotImplemented if torch should run it as usual."""
     if op in factories.FACTORIES:
         return _create(block, op, args, kwargs)
+    if op in pair_indices.OPS and not _must_stay_plain():
+        return pair_indices.create(block.grid, block.domain, op, *args, **kwargs)
     if op in KEYED:
         return _draw(block, op, args, kwargs)
     if defers_sums():  # The gradients of plain tensors must stay plain.

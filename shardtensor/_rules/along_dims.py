@@ -27,13 +27,8 @@ def along(x: Tensor, *dims: int) -> str:
 
 
 @rule(aten.cumprod.default, aten.cummax.default, aten.cummin.default, aten.logcumsumexp.default, reshards=True)
-@rule(aten.cumsum.default, aten.sort.default)
+@rule(aten.cumsum.default)
 def along_dim(x: Tensor, dim: int = -1, *_: Any, **__: Any) -> str:
-    return along(x, dim)
-
-
-@rule(aten.sort.stable)
-def stable_sort(x: Tensor, *, dim: int = -1, **_: Any) -> str:
     return along(x, dim)
 
 

@@ -46,6 +46,17 @@ def dist(first: Tensor, second: Tensor, p: float = 2) -> Tensor:
     return torch.linalg.vector_norm(first - second, p)
 
 
+# cuDNN's sampler is bilinear, pads with zeros and aligns corners. It has no meta kernel, which a rule would need.
+@handler(aten.cudnn_grid_sampler.default, dynamic=True)
+def cudnn_grid_sample(x: Tensor, points: Tensor) -> Tensor:
+    return aten.grid_sampler_2d(x, points, 0, 0, True)
+
+
+@handler(aten.cudnn_grid_sampler_backward.default, dynamic=True)
+def cudnn_grid_sample_backward(x: Tensor, points: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    return aten.grid_sampler_2d_backward(grad, x, points, 0, 0, True, [True, True])
+
+
 @handler(aten.take.default)
 def take(x: Tensor, index: Tensor) -> Tensor:
     return x.reshape(-1)[index] if index.dtype == torch.int64 else NotImplemented

@@ -12,7 +12,6 @@ from torch import Tensor
 from shardtensor import _torch
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError, user_line
-from shardtensor._dispatch import functions  # noqa: F401  (its handlers must be registered before these)
 from shardtensor._dispatch.call import Call
 from shardtensor._dispatch.fallback import report_gather
 from shardtensor._dispatch.registry import handler

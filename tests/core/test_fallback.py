@@ -10,7 +10,7 @@ from tests.samples import assert_works, line, pair, randn, scattered
 
 
 def test_an_op_without_a_rule_is_right_and_sharded_again(ranks):
-    ranks.assert_matches_serial(lambda z: torch.fft.fft(z, dim=1).abs(), pair(), stays_sharded=True)
+    ranks.assert_matches_serial(lambda z: z.renorm(2, 1, 1.0), pair(), stays_sharded=True)
 
 
 def test_a_large_result_of_another_length_is_sharded_again(ranks):
@@ -40,8 +40,8 @@ def _gather_warning(mesh):
     large, small = scattered(mesh, 1, 256, 256, 8), scattered(mesh, 1, 9, 9)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        small.median()
-        large.median()
+        small.histc()
+        large.histc()
     (warning,) = caught
     assert warning.category is st.GatherWarning and warning.filename == __file__
     return str(warning.message)
@@ -49,7 +49,7 @@ def _gather_warning(mesh):
 
 def test_a_large_gather_warns_at_the_users_line_and_a_small_one_is_silent(ranks):
     message = ranks.run(_gather_warning, (2, 2))[0]
-    assert "aten.median has no sharded rule" in message and "2.0 MiB" in message
+    assert "aten.histc has no sharded rule" in message and "2.0 MiB" in message
     assert 'dim 1 over "row" (128+128)' in message
 
 
@@ -57,12 +57,12 @@ def _gather_strictly(mesh):
     z = scattered(mesh, 1, 9, 9)
     with st.domain_parallel(mesh, strict=True):
         with pytest.raises(
-            st.ShardingError, match=r"(?s)aten.sort needs dim 1 whole.*test_fallback.py:\d+.*redistribute"
+            st.ShardingError, match=r"(?s)cdist_forward needs dim 2 whole.*test_fallback.py:\d+.*redistribute"
         ):
-            z.sort(1)
-        with pytest.raises(st.ShardingError, match=r"aten\.median"):
-            z.median()
-        z.sort(0), z.sum((1, 2)).median()
+            torch.cdist(z, z, p=1)
+        with pytest.raises(st.ShardingError, match=r"aten\.histc"):
+            z.histc()
+        z.sort(1), z.sum((1, 2)).histc()
     assert_works(mesh)
 
 

@@ -30,4 +30,4 @@ def test_the_pages_on_starting_a_job_and_on_debugging():
 
     shape, picture, rows = st.launch(work, 4)[0]
     assert shape == (2, 2) and picture in (DOCS / "debugging.md").read_text()
-    assert (rows[0].kind, rows[0].op) == ("gather", "sort")
+    assert (rows[0].kind, rows[0].op) == ("gather", "histc")

@@ -26,7 +26,7 @@ def key(comment, op):
 def test_each_kind_of_event_is_listed_at_its_line(ranks, is_inside):
     def work(pair):
         torch.einsum("bikd,bjkd->bijd", pair, pair).sum().backward()  # the product
-        pair.detach().sort(dim=1)  # the gather
+        pair.detach().histc()  # the gather
         (pair @ pair.transpose(-1, -2)).sin()  # the fusion
         for width in (2**18, 2**19):
             torch.ones(width).view(2, -1).add_(1)  # the plain tensor
@@ -43,7 +43,7 @@ def test_each_kind_of_event_is_listed_at_its_line(ranks, is_inside):
     report = ranks.run(body, (2, 2))[1]
     sent = lines(report, "collective")
     assert sent[key("the product", "einsum")].bytes and sent[key("the product", "einsum (backward)")].bytes
-    assert lines(report, "gather")[key("the gather", "sort")].bytes == 70 * 35 * 4 * 4
+    assert lines(report, "gather")[key("the gather", "histc")].bytes == 70 * 70 * 4 * 4
     assert list(lines(report, "missed fusion")) == [key("the fusion", "sin")]
     assert [(at, *row[3:]) for at, row in lines(report, "plain tensor").items()] == [
         (key("the plain tensor", "ones"), 2, 2**21, "(524288,) float32")
