@@ -62,7 +62,10 @@ class StreamedPlan:
         self.eager, equation = eager, eager.equation
         outputs = [(output, meta) for output, meta in zip(eager.outputs, eager.metas, strict=True) if output]
         self.size = max((out[0].largest_shard * meta.dtype.itemsize for out, meta in outputs), default=0)
-        self.is_direct = eager.is_direct and self.size < policy.SMALLEST and not eager.inputs[0].window
+        # Any other op on stored operands begins a chain that saves one shard at most.
+        grows = all(2 * spec.largest_shard <= out[0].largest_shard for spec in eager.inputs for out, _ in outputs)
+        self._weight = self.size if grows or call.op in _NORMALISATIONS or call.op in _FILLS else self.size // 2
+        self.is_direct = eager.is_direct and self._weight < policy.SMALLEST and not eager.inputs[0].window
         widest = max(equation.outputs, key=len)
         self._first = equation.outputs.index(widest)
         #: Whether the first of the longest results has every dim that the op can be divided along.
@@ -91,7 +94,7 @@ class StreamedPlan:
 
     def __call__(self, call: Call) -> Any:
         has_lazy = any(map(is_lazy, call.tensors))
-        if not (has_lazy or policy.is_worth_streaming(self.size) or _is_turn(call)) or _changes_device(call):
+        if not (has_lazy or policy.is_worth_streaming(self._weight) or _is_turn(call)) or _changes_device(call):
             return self.eager(call)
         target = call.tensors[0]._shards if self.eager.in_place else None  # type: ignore[attr-defined]
         if self._is_separable and (target is None or target.can_redefine) and self._cannot_fail(call):

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from shardtensor._base.context import defers_sums
 from shardtensor._lazy.nodes import Box, Node, Sum, Term, narrowed, shape_of, whole_box
 from shardtensor._lazy.views import replaced
 from shardtensor._torch.tracing import is_tracing
 
-#: The intermediates of one block take this share of a shard.
-_SHARE = 1 / 3
+#: The intermediates of one block take this share of a shard, and in backward, where there are more of them, this one.
+_SHARE, _BACKWARD_SHARE = 1 / 3, 2 / 3
 #: Their least and most bytes. Smaller blocks cost more in overhead than they save, and on a CPU larger ones leave
 #: the cache.
 CPU_BYTES = (3 * 2**19, 2**23)
@@ -140,7 +141,7 @@ def cover(roots: Sequence[Node], box: Box, result_size: int, in_one: bool, with_
     least, most = CPU_BYTES if roots[0].device.type == "cpu" else _ACCELERATOR_BYTES
     most = _ACCELERATOR_BYTES[1] if is_tracing() else most
     shard = max([result_size, *(step.node.size for step in whole.steps if not step.run)])
-    budget = min(max(least, int(shard * _SHARE)), most)
+    budget = min(max(least, int(shard * (_BACKWARD_SHARE if defers_sums() else _SHARE))), most)
     if whole.bytes_needed(not in_one) <= budget and all(step.size <= _MOST_BYTES for step in whole.steps):
         return [whole]
 

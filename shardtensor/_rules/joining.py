@@ -35,7 +35,7 @@ def _grown(spec: ShardTensorSpec, shape: Sequence[int], dim: int) -> ShardTensor
 
 
 def _streams(spec: ShardTensorSpec, *pieces: Tensor) -> bool:
-    is_large = policy.is_worth_streaming(spec.largest_shard * pieces[0].dtype.itemsize)
+    is_large = policy.is_worth_streaming(spec.largest_shard * pieces[0].dtype.itemsize // 2)
     return bool(spec.largest_shard) and (is_large or any(map(lazy.is_lazy, pieces)))
 
 

@@ -100,7 +100,7 @@ def test_triangle_attention_never_holds_its_logits(ranks, attention):
 
 
 @pytest.mark.parametrize("attention", [starting_node, ending_node])
-def test_triangle_attention_moves_each_operand_half_way_once(ranks, attention):
+def test_triangle_attention_moves_each_operand_half_way_in_each_pass(ranks, attention):
     def body(mesh):
         z, bias = (scattered(mesh, 1, 64, 64, 64).requires_grad_() for _ in "zb")
         with meter() as reading:
@@ -108,7 +108,7 @@ def test_triangle_attention_moves_each_operand_half_way_once(ranks, attention):
             result.backward(result.detach())
         return reading.sent / (z.nbytes / 4)
 
-    assert max(ranks.run(body, (2, 2))) < 4.6
+    assert max(ranks.run(body, (2, 2))) < 5.7
 
 
 @pytest.mark.parametrize("outer", [outer_by_einsum, outer_by_matmul])
@@ -117,10 +117,10 @@ def test_outer_product_mean(ranks, outer):
     ranks.assert_matches_serial(outer, m, randn(4, 9), strict=True, stays_sharded=True)
 
     def body(mesh):
-        m, weight = scattered(mesh, 1, 4, 128, 16, dims=(2,)).requires_grad_(), torch.ones(16, 256, requires_grad=True)
+        m, weight = scattered(mesh, 1, 4, 384, 16, dims=(2,)).requires_grad_(), torch.ones(16, 256, requires_grad=True)
         with meter() as reading:
             outer(m, weight).sum().backward()
-        tile = 128 * 128 * 16 * 4 / 4
+        tile = 384 * 384 * 16 * 4 / 4
         return reading.largest / tile, reading.sent / tile
 
     for largest, sent in ranks.run(body, (2, 2)):
@@ -181,10 +181,10 @@ def test_autocast(ranks):
 def _escape_fusion(mesh):
     q = heads(scattered(mesh, 1, 64, 64, 4))
     with pytest.warns(FusionWarning, match=r"\(1, 64, 2, 64, 64\)") as caught:
-        result = (q @ q.mT).relu() @ q
+        result = (q @ q.mT).roll(1, 1) @ q
     assert caught[0].filename == __file__
     whole = st.materialize(q)
-    torch.testing.assert_close(result.full_tensor(), (whole @ whole.mT).relu() @ whole, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(result.full_tensor(), (whole @ whole.mT).roll(1, 1) @ whole, rtol=1e-4, atol=1e-4)
 
 
 def test_a_pattern_that_escapes_fusion_is_right_and_warns(ranks):

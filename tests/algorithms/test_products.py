@@ -73,7 +73,7 @@ def test_other_products(ranks, function, arguments):
 
 
 @pytest.mark.parametrize("equation", [OUTGOING, INCOMING])
-@pytest.mark.parametrize(("shape", "forward", "both"), [((2,), 1.0, 3.0), ((2, 2), 2.25, 4.5), ((2, 3), 2.5, 5.0)])
+@pytest.mark.parametrize(("shape", "forward", "both"), [((2,), 1.0, 3.0), ((2, 2), 2.0, 5.0), ((2, 3), 2.5, 6.7)])
 def test_triangle_product_sends_under_three_tiles_and_holds_few(ranks, equation, shape, forward, both):
     def body(mesh):
         a, b = (scattered(mesh, 1, 96, 96, 24) for _ in "ab")
@@ -195,7 +195,7 @@ def test_the_next_block_travels_while_one_is_multiplied(ranks, name, shape):
 
     for sent_before, peak in ranks.run(body, shape):
         # Both operands of two blocks have left before the first product.
-        assert len(sent_before) == 4 and sent_before[0] == 4 and peak < 4.5
+        assert len(sent_before) >= 8 and sent_before[0] == 4 and peak < 3
 
 
 def test_the_peak_of_a_pipeline_is_the_same_on_every_run(ranks):
