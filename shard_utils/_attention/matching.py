@@ -101,7 +101,7 @@ class _Fused:
     labels: tuple[str | None, ...]
     operands: list[Labelled]
     terms: list[str]
-    tensors: list[Tensor]
+    tensors: Sequence[Tensor]
     kept: Sequence[Tensor | None]
     #: From backward: the gradient of the weights, and the gradients that autograd has yet to ask for.
     slopes: Labelled | None = None
@@ -250,7 +250,7 @@ def _full_bias(fused: _Fused) -> int | None:
 
 
 def _fused_behind(slopes: Labelled, weights: Labelled) -> tuple[_Fused, dict[Any, Any]] | None:
-    """If these are the weights of fused attention and the gradient that it gave them: it, and its name for each label."""
+    """If these are the weights of fused attention and the gradient that it gave them: it, and its names for labels."""
     fused: _Fused | None = weights.node.note
     if not (fused and fused.slopes):
         return None
@@ -296,7 +296,7 @@ def _factor_gradient(factors: Factors) -> Tensor | None:
 
 
 def _bias_gradient(call: Call) -> Tensor | None:
-    x, summed, keeps = (*call.args, False)[:3]
+    x, summed, keeps = call.args[0], call.args[1], any(call.args[2:])
     labels = "abcdefghijklmnopqrstuvwxyz"[: x.ndim]
     if call.kwargs or not summed or not (found := _logit_gradient(x, labels)) or found[2] != 1:
         return None

@@ -140,7 +140,8 @@ def stages_of(plan: Plan) -> list[Plan]:
     shared = [dim for dim, length in enumerate(query.shape[:-2]) if key.shape[dim] == length]
     held = {dim: min(cut.lengths) if (cut := query.cuts[dim]) else query.shape[dim] for dim in shared}
     dim = max(held, key=held.__getitem__, default=0)
-    count = min(stages_for(query.largest_shard), held.get(dim, 1))
+    # A stage holds more tensors than a product's does, and computes nothing twice.
+    count = min(stages_for(2 * query.largest_shard, most=16), held.get(dim, 1))
     # With few heads and no other batch dim, this is a long sequence, whose operands are small beside its work.
     if plan.ring or plan.out.partial or count < 2 or 4 * query.shape[dim] < min(query.shape[-2], key.shape[-2]):
         return [plan]

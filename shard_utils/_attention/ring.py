@@ -69,8 +69,7 @@ class Work:
         tiles = (tile for _, _, tiles in self._steps() for tile in tiles)
         if not self.tiling.form.is_partial:
             outputs = [tile.forward() for tile in tiles] or [self.tiling.form.empty_outputs(self.shards, True)]
-            rows = q.ndim - 2
-            return [torch.cat(parts, rows) if parts[1:] else parts[0] for parts in zip(*outputs, strict=True)]
+            return [torch.cat(parts, q.ndim - 2) if parts[1:] else parts[0] for parts in zip(*outputs, strict=True)]
         result = empty_in_order(spec.local_shape, tuple(order), q, self.wide).zero_()
         peak = result.new_full(result.shape[:-1], -math.inf)
         total = torch.zeros_like(peak)

@@ -76,7 +76,7 @@ class Tiling:
             self.backends[self.masked] = choose(self.masked, device, queries.grid)
 
     def tiles(self, keys: ShardTensorSpec, tensors: Tensors, seed: Tensor) -> Iterator[Tile]:
-        """``tensors`` are the queries, a block of keys and values laid out as ``keys``, and its columns of each term."""
+        """``tensors`` are the queries, a block of keys and values laid out as ``keys``, and its columns of terms."""
         q, k, v, *mask = tensors
         if not (q.numel() and k.numel()):
             return

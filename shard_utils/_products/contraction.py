@@ -49,7 +49,7 @@ class _Contract(Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         product, operands, needed = ctx.product, ctx.saved_tensors, ctx.needs_input_grad[:2]
         if not torch.is_grad_enabled() and not grad.is_complex():
-            factors = Factors(product, *operands, ctx.spec, needed)
+            factors = Factors(product, operands[0], operands[1], ctx.spec, needed)
             with evaluating():
                 for rewrite in gradient_rewrites:
                     if (grads := rewrite(factors, grad)) is not None:

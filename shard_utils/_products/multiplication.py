@@ -1,4 +1,4 @@
-"""Products of two tensors below autograd: as a node of the lazy graph where each rank can work alone, else in stages."""
+"""Products of two tensors below autograd: as a lazy node where each rank can work alone, and else in stages."""
 
 from __future__ import annotations
 

@@ -38,8 +38,8 @@ SMALLEST_STAGE = 2**18
 _MOST_STAGES = 8
 
 
-def stages_for(elements: int) -> int:
-    return max(1, min(_MOST_STAGES, elements // SMALLEST_STAGE))
+def stages_for(elements: int, most: int = _MOST_STAGES) -> int:
+    return max(1, min(most, elements // SMALLEST_STAGE))
 
 
 @cached_plan

@@ -36,7 +36,8 @@ _FILLS: dict[Any, Callable[..., Any]] = {
     aten.empty_like.default: lambda: None,
     **dict.fromkeys((aten.zeros_like.default, aten.zero_.default), lambda: 0),
     aten.ones_like.default: lambda: 1,
-    **dict.fromkeys((aten.full_like.default, aten.fill_.Scalar), lambda value: value),
+    aten.full_like.default: lambda value: value,
+    aten.fill_.Scalar: lambda value: value,
 }
 #: Ops that fail only on an index out of range: from their arguments, each index and the length that it indexes.
 _INDICES: dict[Any, Callable[..., list[tuple[Tensor, int]]]] = {
@@ -60,7 +61,11 @@ class StreamedPlan:
 
     def __init__(self, call: Call, eager: AlignedPlan) -> None:
         self.eager, equation = eager, eager.equation
-        outputs = [(output, meta) for output, meta in zip(eager.outputs, eager.metas, strict=True) if output]
+        outputs = [
+            (output, meta)
+            for output, meta in zip(eager.outputs, eager.metas, strict=True)
+            if output and meta is not None
+        ]
         self.size = max((out[0].largest_shard * meta.dtype.itemsize for out, meta in outputs), default=0)
         # Any other op on stored operands begins a chain that saves one shard at most.
         grows = all(2 * spec.largest_shard <= out[0].largest_shard for spec in eager.inputs for out, _ in outputs)
@@ -130,7 +135,9 @@ class StreamedPlan:
         pairs = list(zip(call.tensors, self.eager.inputs, strict=True))
         if call.op in _NORMALISATIONS and is_lazy(call.tensors[0]):
             policy.before_normalising(node_of(*pairs[0]))
-        operands = [node_of(tensor, spec, defers) for tensor, spec in pairs]
+        # Moving an operand stores it, which the others' nodes should know of.
+        moved = {i: node_of(*pairs[i], defers) for i, spec in enumerate(call.specs) if spec != pairs[i][1]}
+        operands = [moved.get(place) or node_of(tensor, spec) for place, (tensor, spec) in enumerate(pairs)]
         for node, is_broadcast in zip(operands, self._is_broadcast, strict=True):
             # An operand that is yet to move is left alone, since attention may want it elsewhere.
             if (is_broadcast or node.is_deferred) and node.call is not lazy.MOVE and len(operands) > 1:

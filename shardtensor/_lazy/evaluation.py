@@ -23,7 +23,7 @@ from shardtensor._torch.compiling import is_recording
 
 @contextmanager
 def evaluating() -> Iterator[None]:
-    """A scope for computing shards. When that happens differs between a checkpoint's two runs, so it sees none of it."""
+    """A scope for computing shards. Selective checkpoints see none of it, as it differs between their two runs."""
     with _torch.outside_selective_checkpoints(), local_kernel(), torch.no_grad():
         yield
 

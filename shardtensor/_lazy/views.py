@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardtensor._communication.movement import traffic
 from shardtensor._layout import runs
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._layout.strides import reshape_groups
-from shardtensor._lazy.nodes import Box, Constant, Dims, Node, followed, shape_of
+from shardtensor._lazy.nodes import Box, Call, Constant, Dims, Node, followed, shape_of
 
 
 class Change(NamedTuple):
@@ -77,7 +78,8 @@ class Rearranged(Node):
 
 def rearranged(node: Node, dims: Dims, spec: ShardTensorSpec) -> Node:
     if isinstance(node, Rearranged) and node.is_open:
-        node, dims = node.inputs[0], tuple(None if dim is None else node.dims[dim] for dim in dims)
+        dims = tuple([None if dim is None else node.dims[dim] for dim in dims])
+        node = node.inputs[0]
     if isinstance(node, Constant) and not node.is_stored and (constant := node.moved(spec)):
         return constant
     return node if spec == node.spec and dims == tuple(range(len(dims))) else Rearranged(node, dims, spec)
@@ -123,6 +125,29 @@ def sliced(node: Node, dim: int, start: int, spec: ShardTensorSpec) -> Node:
 
 def span(node: Node, dim: int, start: int, stop: int) -> Node:
     return sliced(node, dim, start, node.spec.sliced(dim, start, stop))
+
+
+class Narrowed(Node):
+    """The same value in a layout under which each rank has a range of what it had."""
+
+    is_view = True
+
+    def __init__(self, source: Node, spec: ShardTensorSpec, call: Call) -> None:
+        super().__init__(spec, source.dtype, source.device, [source])
+        self.key, self.call = (source.key, spec.cuts), call
+        parts = zip(spec.box(), source.spec.box(), strict=True)
+        self._offsets = [runs.count_below(held, part[0][0]) if part else 0 for part, held in parts]
+
+    @staticmethod
+    def suits(old: ShardTensorSpec, new: ShardTensorSpec) -> bool:
+        is_in_one_piece = all(len(part) <= 1 for cut in new.cuts if cut for part in cut.parts)
+        return is_in_one_piece and old.partial == new.partial and not traffic(old, new)
+
+    def needs(self, box: Box) -> list[tuple[Node, Box]]:
+        return [(self.inputs[0], tuple((a + by, b + by) for (a, b), by in zip(box, self._offsets, strict=True)))]
+
+    def run(self, box: Box, *blocks: Any) -> Tensor:
+        return blocks[0]
 
 
 class Reshaped(Node):

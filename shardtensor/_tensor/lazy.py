@@ -49,6 +49,8 @@ def node_of(tensor: Tensor, spec: ShardTensorSpec, defers_move: bool = False) ->
         return views.rearranged(node, tuple(range(len(spec.shape))), spec)
     if not node.is_stored and (moved := node.moved(spec)):
         return moved
+    if views.Narrowed.suits(node.spec, spec):
+        return views.Narrowed(node, spec, MOVE)
     if defers_move and policy.is_enabled():
         return shards.remembered(spec, lambda: _Moved([node], spec, node.dtype, MOVE))
     moved = leaf(fetch(tensor, spec), spec, is_volatile=not traffic(node.spec, spec))
