@@ -21,8 +21,8 @@ from shardtensor._layout.cuts import Coordinate, Cut
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.plans import cached_plan
 from shardtensor._layout.spec import ShardTensorSpec as Spec
-from shardtensor._lazy.evaluation import fill, prepare, shard
-from shardtensor._lazy.nodes import Node, whole_box
+from shardtensor._lazy.evaluation import computed_from, fill, prepare, shard
+from shardtensor._lazy.nodes import Node
 from shardtensor._lazy.relocation import cheaper_leaves
 from shardtensor._lazy.views import base_of
 from shardtensor._tensor.lazy import node_of
@@ -119,9 +119,8 @@ def _computed_there(wanted: Sequence[tuple[Node, Spec, Order]], leaves: dict[Nod
 
     def take() -> Tensor:
         if not blocks:
-            blocks.extend(_empty(spec.local_shape, order, node) for node, spec, order in wanted)
             shards = {leaf: arriving.pop(leaf)() for leaf in list(arriving)}
-            fill([(node, whole_box(out.shape), out) for (node, _, _), out in zip(wanted, blocks, strict=True)], shards)
+            blocks.extend(computed_from(shards, [(node, spec.local_shape) for node, spec, _ in wanted]))
         return blocks.pop(0)
 
     return [take] * len(wanted)

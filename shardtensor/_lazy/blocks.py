@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -42,11 +43,12 @@ class _Step(NamedTuple):
 class Program:
     """The steps that compute one box of some nodes. Each block is computed once and freed after its last use."""
 
-    def __init__(self, roots: Sequence[Node], box: Box, riders: Mapping[Hashable, list[Sum]]) -> None:
-        self.box, self._riders = box, riders
+    def __init__(self, roots: Sequence[Node], *boxes: Box, riders: Mapping[Hashable, list[Sum]]) -> None:
+        """It takes one box for all roots, or one for each."""
+        self.box, self._riders = boxes[0], riders
         self.steps: list[_Step] = []
         self._places: dict[tuple[Hashable, Box], int] = {}
-        self._results = [self._visit(root, box) for root in roots]
+        self._results = [self._visit(root, box) for root, box in zip(roots, itertools.cycle(boxes))]
         del self._places, self._riders
         last_uses = {source: place for place, step in enumerate(self.steps) for source in step.inputs}
         self._freed: list[list[int]] = [[] for _ in self.steps]

@@ -254,6 +254,17 @@ def each_block(node: Node, result_size: int) -> Iterator[tuple[Box, Any]]:
         yield program.box, program.run(values)[0]
 
 
+def computed_from(shards: Mapping[Node, Tensor], wanted: Sequence[tuple[Node, Sequence[int]]]) -> list[Tensor]:
+    """Prepared nodes' shards of these shapes, from their leaves' shards in another layout; only to be read."""
+    nodes, boxes = [node for node, _ in wanted], [whole_box(shape) for _, shape in wanted]
+    size = sum(node.bytes_of(box) for node, box in zip(nodes, boxes, strict=True))
+    if all(all(shape) for _, shape in wanted) and (program := Program(nodes, *boxes, riders={})).peak <= 2 * size:
+        return program.run(shards)
+    results = [torch.empty(tuple(shape), dtype=node.dtype, device=node.device) for node, shape in wanted]
+    fill(list(zip(nodes, boxes, results, strict=True)), shards)
+    return results
+
+
 def fill(jobs: Sequence[tuple[Node, Box, Tensor]], shards: Mapping[Node, Tensor] | None = None) -> None:
     """Compute a box of each prepared node into a tensor, sharing what the nodes share.
 

@@ -99,6 +99,8 @@ class Node:
         self.leaves: dict[int, int] = {key: size for source in inputs for key, size in source.leaves.items()}
         #: Those of them that are copies which only this graph holds.
         self.copies: dict[int, int] = {key: size for source in inputs for key, size in source.copies.items()}
+        #: The bytes of the largest part of a leaf that the graph reads.
+        self.reads: int = max((source.reads for source in inputs), default=0)
         #: The bytes of the largest value in the graph.
         self.widest: int = max([self.size, *(source.widest for source in inputs)])
         #: The number of the latest sum over positions that the graph waits for, or zero.
@@ -131,7 +133,7 @@ class Node:
         """Note that every rank has the value."""
         self.is_stored = True
         self._summarise()
-        self.depth, self.leaves = 0, {self.number: self.size}
+        self.depth, self.leaves, self.reads = 0, {self.number: self.size}, self.size
 
     def widened(self, box: Box) -> Box:
         """The smallest box around this one that can be computed."""
@@ -173,7 +175,7 @@ def leaf(local: Tensor, spec: ShardTensorSpec, is_volatile: bool = False) -> Nod
     node.mark_stored()
     node.is_volatile = is_volatile
     if is_volatile and not spec.cut_axes:
-        node.leaves = {}  # Storing a value would not free its weights.
+        node.leaves, node.reads = {}, 0  # Storing a value would not free its weights.
     return node
 
 

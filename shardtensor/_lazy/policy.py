@@ -70,7 +70,7 @@ def reason_to_store(node: Node) -> str | None:
     shrinks = any(source.spec.largest_shard >= 2 * node.spec.largest_shard for source in node.inputs)
     if node.is_deferred:
         return "it is smaller than the product that it reduces" if shrinks and node.inputs[0].is_deferred else None
-    is_narrow = _NARROW * node.size <= node.pinned or 1.5 * node.size <= sum(node.copies.values())
+    is_narrow = _NARROW * node.size <= node.reads or 1.5 * node.size <= sum(node.copies.values())
     if _SMALL * node.size < SMALLEST or (shrinks and is_narrow):
         return "it is small"
     if node.pinned > most_leaves * max([node.size, *node.leaves.values()]):

@@ -92,6 +92,8 @@ class Sliced(Node):
         super().__init__(spec, source.dtype, source.device, [source])
         self.dim, self.start, self.key = dim, start, (source.key, dim, start, spec.shape[dim])
         self._offset = runs.count_below(source.spec.box()[dim], start)
+        if dim < len(spec.shape) - 1:
+            self.reads = self.reads * self.size // max(source.size, 1)
 
     def needs(self, box: Box) -> list[tuple[Node, Box]]:
         start, stop = box[self.dim]
@@ -225,6 +227,7 @@ class Joined(Node):
     def __init__(self, pieces: Sequence[Node], dim: int, spec: ShardTensorSpec) -> None:
         super().__init__(spec, pieces[0].dtype, pieces[0].device, pieces)
         self.dim = dim
+        self.reads = sum(piece.reads for piece in pieces) if dim < len(spec.shape) - 1 else self.reads
         self._local_bounds = _bounds([piece.shape[dim] for piece in pieces])
 
     def pieces(self) -> list[tuple[Node, tuple[int, int]]]:

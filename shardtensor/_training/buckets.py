@@ -20,10 +20,13 @@ from shardtensor._training import sums
 _running: weakref.WeakValueDictionary[int, _Buckets] = weakref.WeakValueDictionary()
 
 
-#: A lazy gradient waits for this many later ones. By then a pass over its layer has usually computed it.
-_PATIENCE = 12
+#: A lazy gradient waits for later ones, by when a pass over its layer has usually computed it: for fewer if they take
+#: much memory.
+_SHORT_WAIT, _LONG_WAIT = 2, 12
 #: A full bucket, and the buffers in which it travels, lie on top of backward's activations.
 BUCKET_BYTES = 2**21
+#: A bucket has arrived by the time that this many more gradients have come, and its buffers are then freed.
+_TRAVEL_TIME = 4
 
 
 def _of_this_pass() -> _Buckets:
@@ -58,12 +61,16 @@ class _Buckets:
     def __init__(self) -> None:
         self._waiting: deque[tuple[Tensor, ShardTensor, bool]] = deque()
         self._filling: dict[tuple[Grid, torch.dtype, torch.device], list[tuple[Tensor, Tensor]]] = {}
-        self._bytes = 0
+        self._bytes = self._age = 0
         self._travelling: list[tuple[list[Tensor], Callable[[], Tensor]]] = []
 
     def wait(self, leaf: Tensor, grad: ShardTensor, is_share: bool) -> None:
+        self._age += 1
+        if self._age > _TRAVEL_TIME:
+            self._receive()
         if grad._shards.is_lazy:
-            self.take_waiting(_PATIENCE)
+            is_large = sum(each.nbytes for _, each, _ in self._waiting) > 2 * BUCKET_BYTES
+            self.take_waiting(_SHORT_WAIT if is_large else _LONG_WAIT)
             self._waiting.append((leaf, grad, is_share))
         else:
             self._add(leaf, sums.own_term(grad), grad._shards.spec.grid)
@@ -96,7 +103,7 @@ class _Buckets:
             terms = [term.reshape(-1) for _, term in entries]
             flat = torch.cat(terms) if len(terms) > 1 else terms[0]
             self._travelling.append(([leaf for leaf, _ in entries], start_sum(flat, grid)))
-        self._filling, self._bytes = {}, 0
+        self._filling, self._bytes, self._age = {}, 0, 0
 
     def _receive(self) -> None:
         for leaves, wait in self._travelling:

@@ -12,6 +12,7 @@ from shardtensor import FusionWarning
 from shardtensor.testing import Sharded
 from tests.meter import meter
 from tests.samples import pair, randn, scattered
+from tests.streaming.sizes import tiny_blocks
 
 ROWS, COLS = (8, 3), (5, 0, 6)
 
@@ -91,7 +92,7 @@ def test_attention_in_many_blocks_with_a_streamed_bias(ranks):
 def test_triangle_attention_never_holds_its_logits(ranks, attention):
     def body(mesh):
         z, bias = (scattered(mesh, 1, 128, 128, 4).requires_grad_() for _ in "zb")
-        with meter() as reading, warnings.catch_warnings():
+        with tiny_blocks(2**18, 2**14), meter() as reading, warnings.catch_warnings():
             warnings.simplefilter("error", FusionWarning)
             attention(z, bias).sum().backward()
         return reading.largest / (2 * 128**3 * 4 / 4)
