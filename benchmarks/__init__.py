@@ -1,1 +1,1 @@
-"""Measurements for the docs. Run a module from the repository root: ``python -m benchmarks.esmfold2``."""
+"""Measurements for the docs. Run a module from the repository root: ``python -m benchmarks.tiles``."""

@@ -1,0 +1,230 @@
+"""A lazy tensor behaves like any other, and the policy keeps what it should."""
+
+import sys
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import Shard
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import shardtensor as st
+from shardtensor._lazy import blocks
+from shardtensor.testing import Sharded, assert_matches_serial
+from tests.meter import meter
+from tests.samples import collectives, pair, randn, scattered
+from tests.streaming.sizes import tiny_blocks
+
+
+def streamed(ranks, function, *args, shape=(2, 3), **options):
+    def body(mesh):
+        with tiny_blocks():
+            assert_matches_serial(mesh, function, *args, **options)
+
+    ranks.run(body, shape)
+
+
+def tiles(width=4):
+    return pair((5, 2), (3, 0, 4), width)
+
+
+def update(z, weight):
+    a, b = (F.linear(F.layer_norm(z, z.shape[-1:]), weight).sigmoid() * z).chunk(2, -1)
+    return z + torch.einsum("bikd,bjkd->bijd", a, b).repeat(1, 1, 1, 2)
+
+
+def test_a_hook_and_a_retained_gradient_may_come_after_the_value_was_used(ranks):
+    def run(z, weight):
+        hidden = F.linear(z, weight).tanh()
+        loss = update(hidden, weight).sum() + hidden.sum()
+        hidden.retain_grad()
+        hidden.register_hook(lambda grad: 2 * grad)
+        loss.backward(retain_graph=True)
+        return loss, hidden.grad.clone(), *torch.autograd.grad(loss, hidden, retain_graph=True)
+
+    streamed(ranks, run, tiles(), randn(4, 4))
+
+
+@pytest.mark.parametrize("kind", ["reentrant", "plain", "selective", "on_cpu"])
+def test_saving_activations_in_other_ways(ranks, kind):
+    def run(z, weight):
+        z = z * 2  # Lazy in the first run, and stored by the second.
+        if kind == "on_cpu":
+            with torch.autograd.graph.save_on_cpu():
+                return update(update(z, weight), weight)
+        options = {"use_reentrant": kind == "reentrant"}
+        if kind == "selective":
+            saved = [torch.ops.aten.mm.default, torch.ops.aten.bmm.default, torch.ops.aten.sigmoid.default]
+            options["context_fn"] = partial(create_selective_checkpoint_contexts, saved)
+        return checkpoint(update, checkpoint(update, z, weight, **options), weight, **options)
+
+    streamed(ranks, run, tiles(), randn(4, 4))
+
+
+def test_a_value_keeps_the_autocast_state_of_its_line(ranks):
+    def run(z, weight):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            half = F.linear(z.float(), weight.float()).sigmoid()
+        full = F.linear(z.float(), weight.float())
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            return half, update(full, weight.float()), full.flip(1)
+
+    streamed(ranks, run, tiles(), randn(4, 4), rtol=0.05, atol=0.3)
+
+
+def test_memory_that_other_code_holds_may_change_at_any_time(ranks):
+    def body(mesh):
+        buffer, weight = torch.ones(1, 6, 2), torch.ones(3, 16)
+        x = st.ShardTensor.from_local(buffer, mesh, [Shard(1)])
+        with tiny_blocks():
+            own = x + 0
+            piece = own.to_local()
+            results = x @ x.mT, x[:, :, None] * own[:, None], F.linear(own.repeat(1, 1, 8), weight)
+            buffer.fill_(10), piece.fill_(20), weight.numpy().fill(30)
+            return [result.full_tensor().unique().tolist() for result in results]
+
+    assert ranks.run(body, (2,)) == [[[2.0], [1.0], [16.0]]] * 2
+
+
+def test_a_dropout_mask_is_the_same_lazy_or_stored(ranks):
+    def body(mesh):
+        z, draws = tiles().on(mesh).requires_grad_(), []
+        for is_lazy in (True, False):
+            with tiny_blocks(), st.streaming(is_lazy):
+                torch.manual_seed(0)
+                dropped = F.dropout(z, 0.5)
+                assert dropped._shards.is_lazy == is_lazy
+                draws.append(st.materialize([dropped, *torch.autograd.grad(dropped.sum(), z)]))
+        assert_close(*draws)
+        assert_close(draws[0][0], draws[0][1] * z.full_tensor())
+
+    ranks.run(body, (2, 3))
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        lambda z: z + z[:, :3],
+        lambda z: F.linear(z, torch.ones(3, 5, dtype=z.dtype)),
+        lambda z: F.linear(z, torch.ones(3, 4, dtype=torch.half)),
+        lambda z: z & z,
+        lambda z: z.long().softmax(-1),
+        lambda z: z.half().masked_fill(z > 0, -1e9),
+        lambda z: z.long().add_(z),
+        lambda z: F.embedding(z[..., 0].long() + 99, torch.ones(3, 2)),
+        lambda z: torch.zeros_like(z).scatter_(-1, z[..., :1].long() + 99, 1.0),
+    ],
+)
+def test_what_torch_refuses_is_refused_at_its_line_on_every_rank(ranks, bad):
+    z = tiles()
+    with pytest.raises((RuntimeError, IndexError)):
+        bad(z.whole)
+
+    def body(mesh):
+        with tiny_blocks(), pytest.raises((RuntimeError, IndexError)):
+            bad(z.on(mesh) * 2)
+
+    ranks.run(body, (2, 3))
+
+
+def test_a_late_error_names_the_line_that_made_the_value(ranks):
+    def body(mesh):
+        with tiny_blocks():
+            made, line = pair((5, 2), None).on(mesh).exp(), sys._getframe().f_lineno
+            made._shards.node().function = lambda _: 1 / 0  # As when memory runs out.
+            with pytest.raises(ZeroDivisionError) as caught:
+                (made + 1).to_local()
+        assert f"{__file__}:{line}" in caught.value.__notes__[0]
+
+    ranks.run(body, (2,))
+
+
+@pytest.mark.parametrize("step", [lambda z: (z * 0.9).tanh(), lambda z: z.mul_(0.999), lambda z: z.mT[:].mT])
+def test_a_long_chain_takes_work_in_proportion_to_its_length(ranks, step):
+    def body(mesh):
+        counts, run = [], blocks.Program.run
+        for length in (300, 1200):
+            steps = []
+            blocks.Program.run = lambda self, values, steps=steps: steps.append(len(self.steps)) or run(self, values)
+            try:
+                with tiny_blocks(2**20):
+                    whole = randn(1, 4, 4, 2)
+                    results = [each.requires_grad_() + 0 for each in (whole.clone(), Sharded(whole, (1, [4])).on(mesh))]
+                    for _ in range(length):
+                        results = [step(each) for each in results]
+                    results[1].sum().backward()
+                    assert_close(results[1].full_tensor(), results[0])
+            finally:
+                blocks.Program.run = run
+            counts.append(sum(steps))
+        return counts
+
+    ((short, long),) = ranks.run(body, (1,))
+    assert long <= 4.5 * short
+
+
+def _held(mesh, function):
+    """The peak and what stays alive, in tiles of a pair tensor with 128 channels."""
+    z = scattered(mesh, 1, 160, 160, 128)
+    with torch.no_grad(), meter() as reading, st.domain_parallel(mesh):
+        result = function(z)
+        result.sum().item()
+    return reading.peak / (z.nbytes / mesh.size()), reading.retained / (z.nbytes / mesh.size())
+
+
+def initial_pair(z):
+    position, single = torch.arange(160)[None], z[:, :, 0]
+    offsets = (position[:, :, None] - position[:, None] + 32).clamp(0, 64)
+    features = offsets.new_zeros(*offsets.shape, 65, dtype=z.dtype).scatter_(-1, offsets[..., None], 1)
+    return (
+        single[:, :, None]
+        + single[:, None]
+        + F.linear(features, torch.ones(128, 65))
+        + F.embedding(offsets, torch.ones(65, 128))
+    )
+
+
+def expected_error(z):
+    return F.linear(F.layer_norm(z, (128,)), torch.ones(64, 128)).softmax(-1) @ torch.ones(64, 1)
+
+
+@pytest.mark.parametrize("function", [initial_pair, expected_error, partial(F.dropout, p=0.25)])
+def test_cheap_values_are_never_stored(ranks, function):
+    for peak, retained in ranks.run(partial(_held, function=function), (2,)):
+        assert peak < 0.8 and retained < 0.1
+
+
+def test_a_residual_stream_takes_the_memory_of_the_value_before_it(ranks):
+    def stream(z):
+        layer = nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 128))
+        for _ in range(4):
+            z = z + layer(z)
+        return z
+
+    assert max(peak for peak, _ in ranks.run(partial(_held, function=stream), (2,))) < 1.6
+
+
+def test_with_streaming_off_every_op_runs_at_its_line(ranks):
+    def body(mesh):
+        q = scattered(mesh, 1, 32, 32, 2).unsqueeze(2)
+        with tiny_blocks(), st.streaming(False):
+            weights = (q @ q.mT + 1).softmax(-1)
+            with collectives() as sent:
+                weights.to_local()
+            assert not sent and not any(each._shards.is_lazy for each in (weights, weights @ q, q * 2))
+        return (q @ q.mT)._shards.is_lazy
+
+    assert ranks.run(body, (2, 2)) == [True] * 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_parts_of_a_half_product_neither_overflow_nor_round(ranks, dtype):
+    def body(mesh):
+        row = torch.tensor([50.0] * 40 + [0.125] + [-50.0] * 40, dtype=dtype)[None]
+        product = Sharded(row, (1, [41, 40])).on(mesh) @ torch.full((81, 2), 50.0, dtype=dtype)
+        return product.tolist()
+
+    assert ranks.run(body, (2,)) == [[[6.25, 6.25]]] * 2
