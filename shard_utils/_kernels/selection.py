@@ -59,11 +59,6 @@ def _forced() -> str | None:
     return _scopes[-1].forced if _scopes else None
 
 
-def note_call(kernel: str, backend: str) -> None:
-    for scope in _scopes:
-        scope.calls[kernel, backend] += 1
-
-
 def choose(form: Form, device: torch.device, grid: Any = None) -> Backend:
     """The best backend that has passed its check. With a grid, all of its ranks must call this, empty shards or not."""
     *candidates, chosen = BACKENDS[form.kernel]
@@ -73,7 +68,8 @@ def choose(form: Form, device: torch.device, grid: Any = None) -> Backend:
         if is_wanted and backend.accepts(form) and _is_trusted(backend, form.unscaled(), device, grid, bool(forced)):
             chosen = backend
             break
-    note_call(form.kernel, chosen.name)
+    for scope in _scopes:
+        scope.calls[form.kernel, chosen.name] += 1
     return chosen
 
 

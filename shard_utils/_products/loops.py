@@ -92,7 +92,7 @@ def _turn(factors: Factors) -> Tensor | None:
     product, operands = factors.product, factors.operands
     if not all(isinstance(t, ShardTensor) and t._shards.is_followed and t._shards.spec.cut_axes for t in operands):
         return None
-    if any(t._shards.spec.partial or t._shards.is_deferred for t in operands):  # type: ignore[attr-defined]
+    if any(t._shards.spec.partial for t in operands):  # type: ignore[attr-defined]
         return None
     slices = [_slice_of(*each) for each in zip(operands, product, strict=False)]  # type: ignore[arg-type]
     found = next((each for each in slices if each and each[0] not in product.batch), None)

@@ -135,9 +135,7 @@ class StreamedPlan:
         pairs = list(zip(call.tensors, self.eager.inputs, strict=True))
         if call.op in _NORMALISATIONS and is_lazy(call.tensors[0]):
             policy.before_normalising(node_of(*pairs[0]))
-        # Moving an operand stores it, which the others' nodes should know of.
-        moved = {i: node_of(*pairs[i], defers) for i, spec in enumerate(call.specs) if spec != pairs[i][1]}
-        operands = [moved.get(place) or node_of(tensor, spec) for place, (tensor, spec) in enumerate(pairs)]
+        operands = [node_of(tensor, spec, defers) for tensor, spec in pairs]
         for node, is_broadcast in zip(operands, self._is_broadcast, strict=True):
             # An operand that is yet to move is left alone, since attention may want it elsewhere.
             if (is_broadcast or node.is_deferred) and node.call is not lazy.MOVE and len(operands) > 1:

@@ -205,7 +205,7 @@ def _donors(root: Node) -> list[Node]:
             or (value.shape, value.stride(), value.dtype, value.device) != wanted
         ):
             return False
-        reaching = [node, *dependants(node, root)]
+        reaching = [node, *node.dependants(lambda each: each is not root)]
         return all(each in graph and not each.holders for each in reaching) and _torch.is_only_user_of_memory(value)
 
     return [node for node in graph if is_spare(node)]
@@ -215,20 +215,8 @@ def _reads_only_its_box(program: Program, node: Node) -> bool:
     return all(step.box == program.box for step in program.steps if step.node is node)
 
 
-def dependants(node: Node, stop: Node | None = None) -> list[Node]:
-    """The nodes that are computed from this one, oldest first, short of ``stop``."""
-    found: set[Node] = set()
-    pending = [node]
-    while pending:
-        for consumer in pending.pop().consumers:
-            if consumer is not stop and consumer not in found:
-                found.add(consumer)
-                pending.append(consumer)
-    return sorted(found, key=lambda each: each.number)
-
-
 def _worth_computing(node: Node) -> list[Node]:
-    waiting = dependants(node)
+    waiting = node.dependants()
     for each in waiting:
         each.is_fixed = True
     wanted = [each for each in waiting if each.holders]

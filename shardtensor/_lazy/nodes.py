@@ -92,13 +92,17 @@ class Node:
         for source in inputs:
             source.consumers.add(self)
 
-    def _summarise(self) -> None:
+    def _count_leaves(self) -> None:
         inputs = self.inputs
         self.depth: int = 1 + max((source.depth for source in inputs), default=0)
         #: The bytes of each stored shard that the graph keeps alive, by its node's number.
         self.leaves: dict[int, int] = {key: size for source in inputs for key, size in source.leaves.items()}
         #: Those of them that are copies which only this graph holds.
         self.copies: dict[int, int] = {key: size for source in inputs for key, size in source.copies.items()}
+
+    def _summarise(self) -> None:
+        self._count_leaves()
+        inputs = self.inputs
         #: The bytes of the largest part of a leaf that the graph reads.
         self.reads: int = max((source.reads for source in inputs), default=0)
         #: The bytes of the largest value in the graph.
@@ -123,6 +127,17 @@ class Node:
         """Whether every rank still has the inputs."""
         return not self.is_stored and (self.is_deferred or not self.is_fixed)
 
+    def dependants(self, counts: Callable[[Node], bool] = bool) -> list[Node]:
+        """The nodes that are computed from this one through nodes that count, oldest first."""
+        found: set[Node] = set()
+        pending = [self]
+        while pending:
+            for consumer in pending.pop().consumers:
+                if consumer not in found and counts(consumer):
+                    found.add(consumer)
+                    pending.append(consumer)
+        return sorted(found, key=lambda each: each.number)
+
     def keep(self, value: Tensor) -> None:
         """Hold the value, and let go of what it was computed from."""
         for source in self.inputs:
@@ -134,6 +149,8 @@ class Node:
         self.is_stored = True
         self._summarise()
         self.depth, self.leaves, self.reads = 0, {self.number: self.size}, self.size
+        for each in self.dependants(lambda node: node.is_open):
+            each._count_leaves()
 
     def widened(self, box: Box) -> Box:
         """The smallest box around this one that can be computed."""

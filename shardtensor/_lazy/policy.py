@@ -126,7 +126,7 @@ def before_normalising(node: Node) -> None:
     base = base_of(node)
     while base.is_open and base.call and base.call.op in _ONE_TO_ONE and base.inputs[0].size <= base.size:
         base = base_of(base.inputs[0])
-    prepare(base)
+    prepare(node)
     if not base.is_stored and base.size <= 1.25 * base.pinned:
         store(base, "it is the input of a normalisation")
     base.is_normalised = True

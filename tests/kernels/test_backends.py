@@ -90,7 +90,6 @@ def _mean_of_outer(z, bias):
         (_unbiased, None, ("attention", "sdpa")),
         (_unbiased, "torch", ("attention", "torch")),
         (_mean_of_outer, None, ("outer_projection", "torch")),
-        (models.by_einsum, None, ("recipe", "torch")),
     ],
 )
 def test_a_backend_can_be_forced_and_asked_for(ranks, model, forced, expected):
@@ -100,6 +99,15 @@ def test_a_backend_can_be_forced_and_asked_for(ranks, model, forced, expected):
         return set(calls)
 
     assert ranks.run(partial(body, edges=_edges()), (2, 3)) == [{expected}] * 6
+
+
+def test_attention_that_fits_no_kernel_streams_as_written(ranks):
+    def body(mesh, edges):
+        with su.kernel_backend() as calls:
+            assert_matches_serial(mesh, models.by_einsum, *edges, rtol=1e-4, atol=1e-4)
+        return set(calls)
+
+    assert ranks.run(partial(body, edges=_edges()), (2, 3)) == [set()] * 6
 
 
 def test_an_unknown_backend_is_refused():

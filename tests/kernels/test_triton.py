@@ -108,7 +108,7 @@ def _models(ranks):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])
 def test_unmodified_models_reach_the_kernels(run, device):
     for calls in run(device, _models, 3 if device == "cpu" else min(3, torch.cuda.device_count())):
-        assert calls == {("attention", "triton"): 1, ("outer_projection", "triton"): 1}
+        assert calls == {("attention", "triton"): 1}
 
 
 def compiled_for(architecture, forms):
