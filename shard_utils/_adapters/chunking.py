@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from shard_utils._adapters.patching import FoundSharded, is_sharded
+from shardtensor._base.trees import map_leaves, named_leaves
 from shardtensor._tensor.tensor import ShardTensor
 
 
@@ -28,12 +29,14 @@ def chunk_layer(
     """``layer(**inputs)``. The batch dims are neither expanded nor flattened, so ``low_mem`` has nothing to save."""
     if not inputs:
         raise ValueError("Must provide at least one input")
-    tensors = _leaves(inputs)
+    tensors = _tensors(inputs).values()
     batch = tuple(map(max, zip(*(tensor.shape[:no_batch_dims] for tensor in tensors), strict=True)))
-    result = _map(lambda x: _broadcast(x, batch), layer(**inputs))
+    result = map_leaves(lambda _, x: _broadcast(x, batch), layer(**inputs))
     if _out is None:
         return result
-    _map(lambda out, x: out.add_(x) if _add_into_out else out.copy_(x), _out, result)
+    results = _tensors(result)
+    for path, out in _tensors(_out).items():
+        (out.add_ if _add_into_out else out.copy_)(results[path])
     return _out
 
 
@@ -49,7 +52,7 @@ def watch_layer(original: Callable[..., Any], layer: Callable[..., Any], **argum
         if is_first:
             raise FoundSharded
         # Earlier turns may have added to ``_out``, so the loop cannot start again.
-        return _map(lambda x: x.full_tensor() if isinstance(x, ShardTensor) else x, result)
+        return map_leaves(lambda _, x: x.full_tensor() if isinstance(x, ShardTensor) else x, result)
 
     return original(layer=watched, **arguments)
 
@@ -70,18 +73,10 @@ def _broadcast(result: Tensor, batch: tuple[int, ...]) -> Tensor:
     return result if result.shape == shape else result.expand(shape).contiguous()
 
 
-def _map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _map(function, value, *(other[key] for other in others)) for key, value in tree.items()}
-    if isinstance(tree, list | tuple):
-        mapped = [_map(function, *each) for each in zip(tree, *others, strict=True)]
-        return mapped if isinstance(tree, list) else tuple(mapped)
-    if not isinstance(tree, Tensor):
-        raise ValueError(f"chunk_layer takes tensors in dicts, lists and tuples, not {type(tree).__name__}.")
-    return function(tree, *others)
-
-
-def _leaves(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    _map(found.append, tree)
-    return found
+def _tensors(tree: Any) -> dict[str, Tensor]:
+    """The leaves by their paths. The original refuses any that is no tensor."""
+    leaves = named_leaves(tree)
+    for leaf in leaves.values():
+        if not isinstance(leaf, Tensor):
+            raise ValueError(f"chunk_layer takes tensors in dicts, lists and tuples, not {type(leaf).__name__}.")
+    return leaves

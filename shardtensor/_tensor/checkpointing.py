@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
@@ -22,10 +23,7 @@ class Tiles:
     #: The shard that is being saved, if it took communication to get it.
     _fetched_to_save: Tensor | None = None
 
-    def __create_write_items__(self, name: str, _: object) -> list[Any]:
-        from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-        from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-
+    def __create_write_items__(self, name: str, _: object) -> list[WriteItem]:
         shards = self._shards
         with local_work():
             local = shards.fetch(shards.spec.summed)
@@ -40,7 +38,7 @@ class Tiles:
             for tile in _tiles(shards)
         ]
 
-    def __create_chunk_list__(self) -> list[Any]:
+    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
         """The tiles to load into."""
         shards, self._fetched_to_save = self._shards, None
         if not _has_own_memory(shards):
@@ -51,11 +49,11 @@ class Tiles:
         with local_work(), shards.writing(shards.spec):  # Those that borrow this memory must let go of it.
             return _tiles(shards)
 
-    def __get_tensor_shard__(self, index: Any) -> Tensor:
+    def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
         shards = self._shards
         tile = shards.read() if self._fetched_to_save is None else self._fetched_to_save
         if math.prod(shards.spec.shape):
-            for dim, (start, held) in enumerate(zip(index.offset, shards.spec.box(), strict=True)):
+            for dim, (start, held) in enumerate(zip(index.offset or (), shards.spec.box(), strict=True)):
                 tile = tile.narrow(dim, runs.count_below(held, start), dict(held)[start] - start)
         return tile
 
@@ -64,10 +62,8 @@ def _has_own_memory(shards: Shards) -> bool:
     return not (shards.is_indirect or shards.spec.partial)
 
 
-def _tiles(shards: Shards) -> list[Any]:
+def _tiles(shards: Shards) -> list[ChunkStorageMetadata]:
     """An empty shard has no tiles. An empty tensor has one, or the checkpoint would not list it."""
-    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
-
     spec = shards.spec
     boxes = itertools.product(*spec.box()) if math.prod(spec.shape) else [tuple((0, n) for n in spec.shape)]
     return [

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 from shardtensor._base.context import local_work, set_up
 from shardtensor._base.errors import ShardingError
 from shardtensor._collectives import transport
-from shardtensor._dispatch.gradients import watch_parameters
 from shardtensor._layout.grid import Grid
+from shardtensor._tensor.gradients import watch_parameters
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._training import activations  # noqa: F401  (it adapts save_on_cpu)
 from shardtensor._training.sharded_weights import adopt

@@ -94,8 +94,8 @@ def test_chunk_layer_on_plain_inputs_whose_layer_holds_a_sharded_tensor(ranks):
     ranks.assert_matches_serial(run, randn(7, 3), line(randn(7, 3), 0, 5, 2), strict=True, stays_sharded=True)
 
 
-@pytest.mark.parametrize(("chunk_size", "turns"), [(1, 8), (16, 3), (64, 1)])
-def test_every_rank_works_in_every_turn_and_nothing_is_sent(ranks, chunk_size, turns):
+@pytest.mark.parametrize("chunk_size", [1, 16, 64])
+def test_the_layer_is_called_once_and_nothing_is_sent(ranks, chunk_size):
     def body(mesh):
         x, rows = scattered(mesh, 1, 41, 41, 3), []
 
@@ -106,7 +106,7 @@ def test_every_rank_works_in_every_turn_and_nothing_is_sent(ranks, chunk_size, t
         with st.domain_parallel(mesh), torch.no_grad(), collectives() as sent:
             out = chunk_layer(layer, {"x": x}, chunk_size, 2)
         assert out.spec == x.spec and not sent
-        assert len(rows) == turns and sum(rows) == x.to_local().shape[1] and max(rows) - min(rows) <= 1
+        assert rows == [x.to_local().shape[1]]
 
     ranks.run(body, (2, 2))
 
