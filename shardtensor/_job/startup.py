@@ -23,6 +23,7 @@ from shardtensor._collectives import transport
 from shardtensor._job.hosts import group_by_node
 from shardtensor._job.watch import watchdog
 from shardtensor._torch import groups
+from shardtensor._torch.meshes import let_stream_alone
 
 __all__ = ["Meshes", "init_meshes"]
 
@@ -43,7 +44,11 @@ class Meshes:
 
 
 def init_meshes(
-    domain_size: int | tuple[int, int], *, timeout: float | timedelta | None = None, debug: bool | None = None
+    domain_size: int | tuple[int, int],
+    *,
+    timeout: float | timedelta | None = None,
+    debug: bool | None = None,
+    stream_alone: bool = False,
 ) -> Meshes:
     """Split the job into domains. Every rank must call it.
 
@@ -62,6 +67,8 @@ def init_meshes(
             is ``SHARDTENSOR_TIMEOUT``, or else the process group's own.
         debug: Compare each collective's op, line and sizes across the ranks before it runs, and raise
             :class:`ShardingError` if they differ. The default is ``SHARDTENSOR_DEBUG=1``, or else off.
+        stream_alone: On a domain of one rank, make samples ShardTensors all the same, so that they stream and take
+            less memory. Without it, such a run is plain PyTorch. Larger domains always stream.
 
     Raises:
         ValueError: If ``domain_size`` does not divide the number of ranks.
@@ -77,6 +84,8 @@ def init_meshes(
     axes = ("row", "col")[: len(shape)]
     domains = _domains(job.size, size)
     root = DeviceMesh(device.type, torch.tensor(domains, device="cpu").view(-1, *shape), mesh_dim_names=("data", *axes))
+    if stream_alone:
+        let_stream_alone(root)
     if len(shape) == 2 and size < job.size:
         # Exchanges across both axes need a group of the whole domain, and all ranks must create it together.
         dist.new_subgroups_by_enumeration(domains)

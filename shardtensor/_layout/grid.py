@@ -18,7 +18,7 @@ from shardtensor._base.errors import ShardingError
 from shardtensor._collectives import transport
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.domain import current
-from shardtensor._torch.meshes import is_sub_mesh
+from shardtensor._torch.meshes import is_plain_slice
 from shardtensor._torch.tracing import is_tracing
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ T = TypeVar("T")
 #: Below this many bytes, holding a tensor whole on every rank is not worth a warning or a collective.
 LARGE = 2**20
 
-_grids: dict[tuple[DeviceMesh, object], Grid] = {}
+_grids: dict[tuple[DeviceMesh, object, bool], Grid] = {}
 
 
 class Grid:
@@ -52,7 +52,7 @@ class Grid:
     def of(mesh: DeviceMesh) -> Grid:
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(f"Expected a DeviceMesh, such as init_meshes(...).domain, not {type(mesh).__name__}.")
-        key = (mesh, dist.group.WORLD)
+        key = (mesh, dist.group.WORLD, is_plain_slice(mesh))  # Meshes compare equal whatever their roots.
         if key not in _grids:
             for stale in [old for old in _grids if old[1] is not dist.group.WORLD]:
                 del _grids[stale]
@@ -62,8 +62,8 @@ class Grid:
 
     @cached_property
     def is_off(self) -> bool:
-        """Whether this is a job's domain mesh of one rank, on which a run must be that of plain PyTorch."""
-        return self.size == 1 and is_sub_mesh(self.mesh)
+        """Whether a run must be that of plain PyTorch: on a job's domain mesh of one rank, unless it streams alone."""
+        return is_plain_slice(self.mesh)
 
     @cached_property
     def device(self) -> torch.device:
