@@ -1,4 +1,4 @@
-"""``trace``: what a block of code sent, gathered and held whole, by source line."""
+"""``trace``: what a block of code sent, gathered, stored and held whole, by source line."""
 
 from __future__ import annotations
 
@@ -22,11 +22,12 @@ from shardtensor._tools.tables import outline, table
 from shardtensor._torch.compiling import never_compiled
 
 #: Faults first.
-_KINDS = (_events.GATHER, _events.MISSED_FUSION, _events.PLAIN_TENSOR, _events.COLLECTIVE)
+_KINDS = (_events.GATHER, _events.MISSED_FUSION, _events.PLAIN_TENSOR, _events.STORED, _events.COLLECTIVE)
+_NOUNS = {kind: kind for kind in _KINDS} | {_events.STORED: "stored value"}
 
 
 class Row(NamedTuple):
-    #: "gather", "missed fusion", "plain tensor" or "collective".
+    #: "gather", "missed fusion", "plain tensor", "stored" or "collective".
     kind: str
     #: ``file:line in function``.
     line: str
@@ -34,15 +35,16 @@ class Row(NamedTuple):
     calls: int
     #: For collectives, the total that this rank sent; else the size of the largest tensor on it.
     bytes: int
-    #: That tensor.
+    #: That tensor; or for a stored value, why streaming stored it.
     detail: str
 
 
 class Trace:
     """What :func:`trace` saw on this rank. Print it for a table."""
 
-    def __init__(self) -> None:
-        self._rows: dict[tuple[str, str, str], Row] = {}
+    def __init__(self, large: int = LARGE) -> None:
+        self._large = large
+        self._rows: dict[tuple[str, ...], Row] = {}
         self._short_places: dict[str, str] = {}
         self._origins = Origins()
 
@@ -57,44 +59,49 @@ class Trace:
         return sum(row.bytes for row in self._rows.values() if row.kind == _events.COLLECTIVE)
 
     def _record(self, kind: str, size: int, detail: str) -> None:
+        if kind == _events.STORED and size < self._large:
+            return
         site = self._origins.site()
         self._short_places[site.place] = site.short_place
-        old = self._rows.get(key := (kind, site.place, site.op)) or Row(*key, 0, 0, detail)
+        # One op may store several values, each for its own reason.
+        key = kind, site.place, site.op, detail if kind == _events.STORED else ""
+        old = self._rows.get(key) or Row(kind, site.place, site.op, 0, 0, detail)
         size, detail = (old.bytes + size, "") if kind == _events.COLLECTIVE else max(old[-2:], (size, detail))
-        self._rows[key] = Row(*key, old.calls + 1, size, detail)
+        self._rows[key] = old._replace(calls=old.calls + 1, bytes=size, detail=detail)
 
     def __repr__(self) -> str:
         rows = self.rows
         calls = {kind: sum(row.calls for row in rows if row.kind == kind) for kind in _KINDS}
-        totals = ", ".join(f"{count} {kind}{'s' * (count != 1)}" for kind, count in calls.items())
+        totals = ", ".join(f"{count} {_NOUNS[kind]}{'s' * (count != 1)}" for kind, count in calls.items())
         cells = (
             (row.kind, self._short_places[row.line], row.op, row.calls, format_bytes(row.bytes), row.detail)
             for row in rows
         )
-        header = ("Kind", "Line", "Op", "Calls", "Bytes", "Tensor")
+        header = ("Kind", "Line", "Op", "Calls", "Bytes", "Detail")
         return f"{totals}, {format_bytes(self.sent)} sent" + f"\n{table(header, cells, numbers=(3, 4))}" * bool(rows)
 
 
 @contextmanager
 def trace(*, large: int = LARGE) -> Iterator[Trace]:
-    """Record this rank's collectives, gather fallbacks, missed fusions and large plain tensors, by source line.
+    """Record this rank's collectives, gathers, missed fusions, large plain tensors and stored values, by source line.
 
     It never communicates, so one rank may trace alone. Work in backward counts for the line that ran its forward.
+    A value that streaming stored is listed at the line that had it computed, with the reason.
 
     Args:
-        large: The bytes from which a new plain tensor, which every rank holds whole, is listed.
+        large: The bytes from which a stored shard is listed, or a new plain tensor, which every rank holds whole.
     """
-    report = Trace()
-    with _events.listening(report._record), _TraceMode(report, large):
+    report = Trace(large)
+    with _events.listening(report._record), _TraceMode(report):
         yield report
 
 
 class _TraceMode(_torch.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, report: Trace, large: int) -> None:
+    def __init__(self, report: Trace) -> None:
         super().__init__()
-        self._report, self._large = report, large
+        self._report = report
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -118,4 +125,4 @@ class _TraceMode(_torch.TorchDispatchMode):
 
     def _is_large(self, tensor: Tensor) -> bool:
         is_plain = type(tensor) is Tensor and not tensor.is_meta and is_strided(tensor)
-        return is_plain and tensor.nbytes >= self._large
+        return is_plain and tensor.nbytes >= self._report._large

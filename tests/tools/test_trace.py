@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, Shard
 
 import shardtensor as st
@@ -27,7 +28,7 @@ def test_each_kind_of_event_is_listed_at_its_line(ranks, is_inside):
     def work(pair):
         torch.einsum("bikd,bjkd->bijd", pair, pair).sum().backward()  # the product
         pair.detach().histc()  # the gather
-        (pair @ pair.transpose(-1, -2)).sin()  # the fusion
+        (pair @ pair.transpose(-1, -2)).sin().to_local()  # the fusion
         for width in (2**18, 2**19):
             torch.ones(width).view(2, -1).add_(1)  # the plain tensor
 
@@ -44,11 +45,32 @@ def test_each_kind_of_event_is_listed_at_its_line(ranks, is_inside):
     sent = lines(report, "collective")
     assert sent[key("the product", "einsum")].bytes and sent[key("the product", "einsum (backward)")].bytes
     assert lines(report, "gather")[key("the gather", "histc")].bytes == 70 * 70 * 4 * 4
-    assert list(lines(report, "missed fusion")) == [key("the fusion", "sin")]
+    assert list(lines(report, "missed fusion")) == [key("the fusion", "to_local")]
     assert [(at, *row[3:]) for at, row in lines(report, "plain tensor").items()] == [
         (key("the plain tensor", "ones"), 2, 2**21, "(524288,) float32")
     ]
     assert str(report).startswith("1 gather, 1 missed fusion, 2 plain tensors, ")
+
+
+def test_stored_values_are_listed_with_their_reasons_unless_small(ranks):
+    def work(pair):
+        stream = pair + F.layer_norm(pair, (32,)).relu()
+        update = F.layer_norm(stream, (32,)).tanh()  # the norm
+        update.to_local()  # the read
+
+    def body(mesh):
+        pair = scattered(mesh, 1, 192, 192, 32)
+        size = pair.nbytes // 2
+        with st.trace(large=size) as listed, st.trace(large=size + 1) as unlisted:
+            work(pair)
+        return size, listed, unlisted
+
+    size, report, unlisted = ranks.run(body, (2,))[0]
+    stored = lines(report, "stored")
+    assert set(stored) == {key("the norm", "layer_norm"), key("the read", "to_local")}
+    assert stored[key("the norm", "layer_norm")][3:] == (1, size, "it is the input of a normalisation")
+    assert "2 stored values" in str(report) and "it is the input of a normalisation" in str(report)
+    assert not lines(unlisted, "stored")
 
 
 def test_one_rank_may_trace_alone_and_nothing_changes(ranks):
