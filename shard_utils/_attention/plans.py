@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shard_utils._products.schedules import OPERATIONS_PER_ELEMENT, SMALLEST_BUDGET, Cuts, assignments
-from shard_utils._products.stages import stages_for, windows
+from shard_utils._products.stages import regions, stages_for
 from shardtensor._communication.movement import traffic
 from shardtensor._dispatch.layouts import Operand, choose_cuts, spec_for
 from shardtensor._layout.cuts import Cut
@@ -146,12 +146,12 @@ def stages_of(plan: Plan) -> list[Plan]:
     if plan.ring or plan.out.partial or count < 2 or 4 * query.shape[dim] < min(query.shape[-2], key.shape[-2]):
         return [plan]
 
-    def part(spec: ShardTensorSpec, window: Cut) -> ShardTensorSpec:
-        return spec.with_parts({dim: window}) if spec.shape[dim] > 1 else spec
+    def part(spec: ShardTensorSpec, region: Cut) -> ShardTensorSpec:
+        return spec.with_parts({dim: region}) if spec.shape[dim] > 1 else spec
 
     return [
-        plan._replace(operands=tuple(part(spec, window) for spec in plan.operands), out=part(plan.out, window))
-        for window in windows(plan.target.cuts[dim], query.cuts[dim], query.shape[dim], count)
+        plan._replace(operands=tuple(part(spec, region) for spec in plan.operands), out=part(plan.out, region))
+        for region in regions(plan.target.cuts[dim], query.cuts[dim], query.shape[dim], count)
     ]
 
 

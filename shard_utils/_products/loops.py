@@ -16,7 +16,7 @@ from shard_utils._products.schedules import Product, schedule
 from shardtensor._layout.spec import ShardTensorSpec as Spec
 from shardtensor._layout.strides import dense_strides
 from shardtensor._lazy import views
-from shardtensor._lazy.nodes import Call, Collective, Node
+from shardtensor._lazy.nodes import Collective, Node, Recorded
 from shardtensor._tensor import lazy
 from shardtensor._tensor.local import fetch, spec_of
 from shardtensor._tensor.tensor import ShardTensor
@@ -26,7 +26,7 @@ class Turns(Collective):
     """The product of two whole factors over a range of one label."""
 
     def __init__(self, product: Product, wholes: Sequence[Node], label: str, start: int, stop: int, spec: Spec) -> None:
-        super().__init__(wholes, spec, wholes[0].dtype, Call((product, label, *(whole.key for whole in wholes))))
+        super().__init__(wholes, spec, wholes[0].dtype, Recorded((product, label, *(whole.key for whole in wholes))))
         self.product, self.label, self.start, self.stop = product, label, start, stop
 
     def _factors(self) -> list[Tensor]:

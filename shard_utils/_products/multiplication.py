@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shard_utils._products.schedules import Cuts, Product, Schedule, schedule, term_spec
-from shard_utils._products.stages import Order, Result, Source, Wait, finish, one_ahead, windows
+from shard_utils._products.stages import Order, Result, Source, Wait, finish, one_ahead, regions
 from shardtensor._base.context import defers_sums
 from shardtensor._base.errors import format_bytes
 from shardtensor._communication.exchange import accumulation_dtype
@@ -22,7 +22,7 @@ from shardtensor._layout.spec import ShardTensorSpec as Spec
 from shardtensor._layout.strides import dense_strides
 from shardtensor._lazy import policy
 from shardtensor._lazy.evaluation import prepare
-from shardtensor._lazy.nodes import Call, Dims, Node, Op, Term
+from shardtensor._lazy.nodes import Dims, Node, Op, Recorded, Term
 from shardtensor._tensor import lazy
 from shardtensor._tensor.compiling import as_one_op
 from shardtensor._tensor.local import assemble, fetch, grid_of, spec_of
@@ -129,7 +129,7 @@ def _dims(product: Product, visited: str) -> list[Dims]:
 
 def _node(factors: Factors, inputs: Sequence[Node], spec: Spec) -> Op:
     product = factors.product
-    call = Call(product, requires_grad=factors.needs_grad)
+    call = Recorded(product, requires_grad=factors.needs_grad)
     function = functools.partial(local_product, product, False)
     return Op(function, inputs, _dims(product, product.out), spec, factors.left.dtype, call)
 
@@ -238,7 +238,7 @@ def _run_stages(plan: Schedule, terms: Sequence[str], wanted: Sequence[Wanted], 
     if plan.stages > 1:
         length = next(t.shape[labels.index(label)] for t, labels in zip(tensors, terms, strict=True) if label in labels)
         outside = Operand(wanted[0].spec, tuple(wanted[0].labels)).cuts.get(label)
-        stages = [plan.cuts | {label: cut} for cut in windows(outside, plan.cuts.get(label), length, plan.stages)]
+        stages = [plan.cuts | {label: cut} for cut in regions(outside, plan.cuts.get(label), length, plan.stages)]
 
     fixed = [place for place, labels in enumerate(terms) if plan.stages > 1 and label not in labels]
     staged = [place for place in range(len(terms)) if place not in fixed]

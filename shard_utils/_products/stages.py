@@ -1,6 +1,6 @@
 """Working in another layout one stage at a time, so that no operand or result is ever held twice.
 
-A stage is a range of one dim, of which every rank takes a part. Its layouts are windows: they cover only that range.
+A stage is a range of one dim, of which every rank takes a part. Its layouts are regions: they cover only that range.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def stages_for(elements: int, most: int = _MOST_STAGES) -> int:
 
 
 @cached_plan
-def windows(outside: Cut | None, working: Cut | None, length: int, count: int) -> list[Cut]:
+def regions(outside: Cut | None, working: Cut | None, length: int, count: int) -> list[Cut]:
     """The working cut of each stage. A rank's part of a stage comes from one range of the cut ``outside``."""
     is_finer = outside and working and set(outside.axes) <= set(working.axes)
     coarse = outside if outside and is_finer else Cut.from_lengths({}, [length])
@@ -60,10 +60,10 @@ def windows(outside: Cut | None, working: Cut | None, length: int, count: int) -
 
 
 @cached_plan
-def _within(spec: Spec, window: Spec) -> tuple[Spec, Selection]:
-    """The part of a layout that a window covers, and where that lies in this rank's shard."""
+def _within(spec: Spec, region: Spec) -> tuple[Spec, Selection]:
+    """The part of a layout that a region covers, and where that lies in this rank's shard."""
     parts = {}
-    for dim, (length, cut) in enumerate(window.dims):
+    for dim, (length, cut) in enumerate(region.dims):
         if cut and sum(cut.lengths) < length:
             covered, own = runs.join(sorted(run for part in cut.parts for run in part)), spec.cuts[dim]
             own = own or Cut.from_lengths({}, [length])
@@ -73,7 +73,7 @@ def _within(spec: Spec, window: Spec) -> tuple[Spec, Selection]:
 
 
 class Source:
-    """Operands, of which any window can be had in any layout. A lazy one is computed only as far as it is asked for."""
+    """Operands, of which any region can be had in any layout. A lazy one is computed only as far as it is asked for."""
 
     def __init__(self, tensors: Sequence[Tensor], grid: Grid) -> None:
         self.nodes = [node_of(tensor, spec_of(tensor, grid).summed) for tensor in tensors]
@@ -82,7 +82,7 @@ class Source:
         self._shards = [shard(node, "") if base_of(node).is_stored else None for node in self.nodes]
 
     def start(self, specs: Sequence[Spec], orders: Sequence[Order]) -> list[Wait]:
-        """Send each operand's window on its way."""
+        """Send each operand's region on its way."""
         lazy = [place for place, local in enumerate(self._shards) if local is None]
         wanted = [(self.nodes[place], specs[place], orders[place]) for place in lazy]
         leaves = cheaper_leaves([(node, spec) for node, spec, _ in wanted])
@@ -143,7 +143,7 @@ def one_ahead(items: Iterable[T]) -> Iterator[T]:
 
 
 class Result:
-    """A tensor that is put together from the stages' blocks. Blocks that are not windows on it add up."""
+    """A tensor that is put together from the stages' blocks. Blocks that are not regions on it add up."""
 
     def __init__(self, spec: Spec, order: Order, dtype: torch.dtype, block_order: Order | None = None) -> None:
         self._spec, self._order, self._dtype = spec, tuple(order), dtype

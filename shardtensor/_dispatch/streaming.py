@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +16,13 @@ from shardtensor._dispatch.aligned import AlignedPlan
 from shardtensor._dispatch.call import Call
 from shardtensor._dispatch.layouts import spec_for
 from shardtensor._layout import strides
-from shardtensor._lazy import nodes, policy, views
+from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._lazy import policy, views
 from shardtensor._lazy.evaluation import each_block, evaluating, prepare
-from shardtensor._lazy.nodes import Collective, Constant, Node, Op, followed, narrowed
+from shardtensor._lazy.nodes import Box, Collective, Constant, Dims, Node, Op, Recorded, followed, leaf, narrowed
 from shardtensor._tensor import lazy
 from shardtensor._tensor.lazy import is_deferred, is_lazy, node_of
-from shardtensor._tensor.local import owned
+from shardtensor._tensor.local import fetch, owned
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch.compiling import is_recording
 
@@ -56,45 +57,55 @@ def can_stream(call: Call, plan: AlignedPlan) -> bool:
     return is_pure and is_ordinary and writes_first and not plan.gathered and all(s.largest_shard for s in plan.inputs)
 
 
+class _Space(NamedTuple):
+    """All the dims that an op visits: those of its longest result, and then any that it sums over."""
+
+    spec: ShardTensorSpec
+    #: The place of that result.
+    main: int
+    inputs: list[Dims]
+    outputs: list[Dims]
+
+    @staticmethod
+    def of(plan: AlignedPlan) -> _Space:
+        equation = plan.equation
+        longest = max(equation.outputs, key=len)
+        main = equation.outputs.index(longest)
+        summed = {
+            label: equation.lengths[label]
+            for each in equation.inputs
+            for label in each
+            if label and label not in longest
+        }
+        labels, shape = (*longest, *summed), (*getattr(plan.metas[main], "shape", ()), *summed.values())
+        inputs, outputs = (
+            [tuple(labels.index(label) if label else None for label in each) for each in side]
+            for side in (equation.inputs, equation.outputs)
+        )
+        return _Space(spec_for(plan.inputs[0].grid, shape, labels, plan.cuts), main, inputs, outputs)
+
+    def sums_into(self, output: int) -> bool:
+        return any(dim is not None and dim not in self.outputs[output] for dims in self.inputs for dim in dims)
+
+    def broadcasts(self, operand: int) -> bool:
+        """Whether the operand lacks a dim along which the op would be divided into blocks."""
+        return any(length > 1 and dim not in self.inputs[operand] for dim, length in enumerate(self.spec.shape[:-1]))
+
+
 class StreamedPlan:
     """A plan that makes a node if the op is large or an operand is lazy, and else leaves the call to ``eager``."""
 
     def __init__(self, call: Call, eager: AlignedPlan) -> None:
-        self.eager, equation = eager, eager.equation
-        outputs = [
-            (output, meta)
-            for output, meta in zip(eager.outputs, eager.metas, strict=True)
-            if output and meta is not None
-        ]
-        self.size = max((out[0].largest_shard * meta.dtype.itemsize for out, meta in outputs), default=0)
+        self.eager, self._space = eager, _Space.of(eager)
+        results = {place: output for place, output in enumerate(eager.outputs) if output}
+        elements = max((computed.largest_shard for computed, _, _ in results.values()), default=0)
+        self.size = elements * max((meta.dtype.itemsize for meta in tensors_in(eager.metas)), default=0)
+        grows = all(2 * spec.largest_shard <= elements for spec in eager.inputs)
         # Any other op on stored operands begins a chain that saves one shard at most.
-        grows = all(2 * spec.largest_shard <= out[0].largest_shard for spec in eager.inputs for out, _ in outputs)
         self._weight = self.size if grows or call.op in _NORMALISATIONS or call.op in _FILLS else self.size // 2
         self.is_direct = eager.is_direct and self._weight < policy.SMALLEST and not eager.inputs[0].window
-        widest = max(equation.outputs, key=len)
-        self._first = equation.outputs.index(widest)
-        #: Whether the first of the longest results has every dim that the op can be divided along.
-        self._is_separable = all(
-            out[0] is out[1] or out[0].partial == eager.inputs[0].partial for out, _ in outputs
-        ) and all(label in widest for labels in equation.inputs for label in labels if label)
-        self._is_separable &= all(
-            labels == widest for labels, out in zip(equation.outputs, eager.outputs, strict=True) if out
-        )
-        shape = [] if eager.metas[self._first] is None else list(eager.metas[self._first].shape)  # type: ignore[union-attr]
-        labels = list(widest[: len(shape)])
-        for label in dict.fromkeys(
-            label for each in equation.inputs for label in each if label and label not in labels
-        ):
-            labels.append(label)
-            shape.append(equation.lengths[label])
-        #: All the dims that the op visits.
-        self._space = spec_for(call.grid, shape, tuple(labels), eager.cuts)
-        self._input_dims, self._output_dims = (
-            [tuple(labels.index(label) if label else None for label in each) for each in side]
-            for side in (equation.inputs, equation.outputs)
-        )
-        positions = {dim for dim, length in enumerate(shape[:-1]) if length > 1}
-        self._is_broadcast = [not positions <= set(dims) for dims in self._input_dims]
+        #: Whether a block of each result follows from blocks of the operands, with no sum over blocks or ranks.
+        self._is_separable = bool(results) and not any(map(self._space.sums_into, results))
         self._dtypes: list[Any] | None = None
 
     def __call__(self, call: Call) -> Any:
@@ -121,7 +132,7 @@ class StreamedPlan:
         if self._dtypes is None or any(type(arg) is float and not abs(arg) < 128 for arg in call.args):
             shapes = (
                 [length if dim is None else 1 for dim, length in zip(dims, tensor.shape, strict=True)]
-                for dims, tensor in zip(self._input_dims, call.tensors, strict=True)
+                for dims, tensor in zip(self._space.inputs, call.tensors, strict=True)
             )
             make = torch.zeros if self.eager.may_fail else torch.ones
             with evaluating():
@@ -136,20 +147,20 @@ class StreamedPlan:
         if call.op in _NORMALISATIONS and is_lazy(call.tensors[0]):
             policy.before_normalising(node_of(*pairs[0]))
         operands = [node_of(tensor, spec, defers) for tensor, spec in pairs]
-        for node, is_broadcast in zip(operands, self._is_broadcast, strict=True):
+        for place, node in enumerate(operands):
             # An operand that is yet to move is left alone, since attention may want it elsewhere.
-            if (is_broadcast or node.is_deferred) and node.call is not lazy.MOVE and len(operands) > 1:
-                policy.before_broadcast(node, self._space.largest_shard)
+            if (self._space.broadcasts(place) or node.is_deferred) and node.call is not lazy.MOVE and len(operands) > 1:
+                policy.before_broadcast(node, self._space.spec.largest_shard)
         policy.before_use(operands, self.eager.rule.additive)
         return operands
 
     def _make_node(self, call: Call) -> Any:
-        dtypes, (spec, _, layout) = self._rehearse(call), self.eager.outputs[self._first]  # type: ignore[misc]
-        dtype, op = dtypes[self._first], call.op
+        dtypes, (spec, _, layout) = self._rehearse(call), self.eager.outputs[self._space.main]  # type: ignore[misc]
+        dtype, op = dtypes[self._space.main], call.op
         if op in _FILLS and not spec.partial:
             node: Node = Constant(_FILLS[op](*call.args[1:2]), spec, dtype, call.tensors[0].device)
         elif op is aten.copy_.default:
-            source, dims = node_of(call.args[1], self.eager.inputs[1]), self._input_dims[1]
+            source, dims = node_of(call.args[1], self.eager.inputs[1]), self._space.inputs[1]
             node = views.rearranged(lazy.cast(source, dtype), views.inverse(dims, len(spec.shape)), spec)
         else:
             operands = self._operands(call)
@@ -167,32 +178,33 @@ class StreamedPlan:
             for index, output in enumerate(self.eager.outputs)
         )
 
-    def _op(self, call: Call, operands: Sequence[Node], spec: Any, dtype: torch.dtype, in_place: bool = False) -> Op:
+    def _op(
+        self, call: Call, operands: Sequence[Node], spec: ShardTensorSpec, dtype: torch.dtype, in_place: bool = False
+    ) -> Op:
         op, writes_copy = call.op, self.eager.in_place and not in_place
         if writes_copy and (functional := variants.functional_op(op)) and len({t.dtype for t in call.tensors}) == 1:
             op, writes_copy = functional, False
         record = _record(call, op)
         dense = [self.eager.keeps_contiguity and not in_place and t.is_contiguous() for t in call.tensors]
         function = functools.partial(_run, record, dense if any(dense) else None, writes_copy)
-        return Op(function, operands, self._input_dims, spec, dtype, record)
+        return Op(function, operands, self._space.inputs, spec, dtype, record)
 
-    def _picked(self, results: Node, index: int, spec: Any, dtype: torch.dtype) -> Node:
-        return Op(lambda blocks: blocks[index], [results], [self._output_dims[index]], spec, dtype)
+    def _picked(self, results: Node, index: int, spec: ShardTensorSpec, dtype: torch.dtype) -> Node:
+        return Op(lambda blocks: blocks[index], [results], [self._space.outputs[index]], spec, dtype)
 
     def _run_in_blocks(self, call: Call) -> Any:
         """Compute the results now, without storing the operands."""
-        dtype = self._rehearse(call)[self._first]
+        dtype = self._rehearse(call)[self._space.main]
         if not self.eager.in_place:
-            return self._collect(call, self._op(call, self._operands(call), self._space, dtype))
+            return self._collect(call, self._op(call, self._operands(call), self._space.spec, dtype))
         target, (spec, *specs) = call.tensors[0], self.eager.inputs
         with target._shards.writing(spec) as local:  # type: ignore[attr-defined]
-            others = [node_of(tensor, each) for tensor, each in zip(call.tensors[1:], specs, strict=True)]
-            if any(
-                not is_lazy(t) and owned(own := lazy.borrowed(n)._shards.read(), local) is not own
-                for t, n in zip(call.tensors[1:], others, strict=True)
-            ):
-                return self.eager(call)
-            node = self._op(call, [nodes.leaf(local, spec), *others], self._space, dtype, in_place=True)
+            # A stored operand may share the target's memory, and no lazy one does any more.
+            others = [
+                node_of(tensor, each) if is_lazy(tensor) else leaf(owned(fetch(tensor, each), local), each)
+                for tensor, each in zip(call.tensors[1:], specs, strict=True)
+            ]
+            node = self._op(call, [leaf(local, spec), *others], self._space.spec, dtype, in_place=True)
             self._agreed(call, node, lambda: list(map(id, each_block(node, node.size))))
         return target
 
@@ -219,10 +231,10 @@ class StreamedPlan:
                 results[index] = self.eager.finished(index, local.to(dtypes[index]))
         return results[0] if self.eager.is_single else tuple(results)
 
-    def _added(self, result: Tensor | None, index: int, output: Any, box: nodes.Box, block: Tensor) -> Tensor:
+    def _added(self, result: Tensor | None, index: int, output: Any, box: Box, block: Tensor) -> Tensor:
         """A result that lacks one of the op's dims is the sum of the blocks along it."""
-        shape, dims = output[0].local_shape, self._output_dims[index]
-        is_summed = any(dim is not None and dim not in dims for each in self._input_dims for dim in each)
+        shape, dims = output[0].local_shape, self._space.outputs[index]
+        is_summed = self._space.sums_into(index)
         if result is None and block.shape == shape:
             return block.to(accumulation_dtype(block.dtype)) if is_summed else block
         if result is None:
@@ -241,9 +253,9 @@ class _Slot:
 SLOT = _Slot()
 
 
-def _record(call: Call, op: Any) -> nodes.Call:
+def _record(call: Call, op: Any) -> Recorded:
     args, kwargs = call.substituted([SLOT] * len(call.tensors))  # type: ignore[list-item]
-    return nodes.Call(op, tuple(args), kwargs, tuple(tensor.requires_grad for tensor in call.tensors))
+    return Recorded(op, tuple(args), kwargs, tuple(tensor.requires_grad for tensor in call.tensors))
 
 
 def _filled(value: Any, blocks: Any) -> Any:
@@ -252,7 +264,7 @@ def _filled(value: Any, blocks: Any) -> Any:
     return [_filled(item, blocks) for item in value] if type(value) in (list, tuple) else value
 
 
-def _run(call: nodes.Call, dense: Sequence[bool] | None, writes_copy: bool, *blocks: Tensor) -> Any:
+def _run(call: Recorded, dense: Sequence[bool] | None, writes_copy: bool, *blocks: Tensor) -> Any:
     if dense:  # Some kernels, such as layer norm's backward, take it on trust that an operand is contiguous.
         blocks = tuple(block.contiguous() if is_dense else block for block, is_dense in zip(blocks, dense, strict=True))
     if writes_copy:
@@ -279,7 +291,7 @@ def _changes_device(call: Call) -> bool:
     return len(devices) > 1 or bool(call.kwargs.get("pin_memory")) or (asked is not None and {asked} != devices)
 
 
-def _simplified(call: Call, operands: Sequence[Node], spec: Any, dtype: torch.dtype) -> Node | None:
+def _simplified(call: Call, operands: Sequence[Node], spec: ShardTensorSpec, dtype: torch.dtype) -> Node | None:
     """A node for the call that computes nothing, if there is one."""
     if any(node.dtype != dtype for node in operands):
         return None

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from shardtensor._base.context import defers_sums
-from shardtensor._lazy.nodes import Box, Node, Sum, Term, narrowed, shape_of, whole_box
+from shardtensor._lazy.nodes import LOST, Box, Node, Sum, Term, narrowed, shape_of, whole_box
 from shardtensor._lazy.views import replaced
 from shardtensor._torch.tracing import is_tracing
 
@@ -63,7 +63,7 @@ class Program:
     def _visit(self, node: Node, box: Box) -> int:
         if (place := self._places.get((node.key, box))) is not None:
             return place
-        if node.value is not None:
+        if node.value is not None or node.is_stored:
             place = self._add(None, node, box, (), 0)
         elif (wide := node.widened(box)) != box:
             source = self._visit(node, wide)
@@ -124,7 +124,11 @@ def _add_term(total: Sum, term: Term, box: Box, *blocks: Tensor) -> None:
 
 
 def stored_values(programs: Sequence[Program]) -> dict[Node, Tensor]:
-    return {s.node: s.node.value for each in programs for s in each.steps if not s.run and s.node.value is not None}
+    nodes = {step.node for program in programs for step in program.steps if not step.run}
+    values = {node: node.value for node in sorted(nodes, key=lambda node: node.number) if node.value is not None}
+    if len(values) < len(nodes):
+        raise RuntimeError(LOST)
+    return values
 
 
 def cover(roots: Sequence[Node], box: Box, result_size: int, in_one: bool, with_sums: bool = True) -> list[Program]:
@@ -147,12 +151,14 @@ def cover(roots: Sequence[Node], box: Box, result_size: int, in_one: bool, with_
     if whole.bytes_needed(not in_one) <= budget and all(step.size <= _MOST_BYTES for step in whole.steps):
         return [whole]
 
+    def half(dim: int) -> Box:
+        return replaced(box, dim, box[dim][0], sum(box[dim]) // 2)
+
     def repeated_work(dim: int) -> float:
-        start, stop = box[dim]
-        half = program(replaced(box, dim, start, (start + stop) // 2))
-        return round(_work(half) * (stop - start) / ((stop - start) // 2) / _work(whole), 1)
+        return round(_work(program(half(dim))) * shape_of(box)[dim] / shape_of(half(dim))[dim] / _work(whole), 1)
 
     dims = [dim for dim in roots[0].order or range(len(box)) if box[dim][1] - box[dim][0] > 1]
+    dims = [dim for dim in dims if roots[0].is_view or roots[0].widened(half(dim))[dim] == half(dim)[dim]]
     if len(dims) > 1 and repeated_work(dims[0]) > _LITTLE_REPEATED:
         dims.sort(key=lambda dim: max(repeated_work(dim), _LITTLE_REPEATED))
     return list(_divided(whole, dims, budget, program))

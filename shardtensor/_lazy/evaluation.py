@@ -16,7 +16,7 @@ from shardtensor._base.errors import FusionWarning, warn_user
 from shardtensor._communication import opaque
 from shardtensor._layout import strides
 from shardtensor._lazy.blocks import Program, cover, open_sums, stored_values
-from shardtensor._lazy.nodes import Box, Collective, Node, Sum, narrowed, whole_box
+from shardtensor._lazy.nodes import LOST, Box, Collective, Node, Sum, narrowed, whole_box
 from shardtensor._lazy.views import Rearranged, base_of, inverse
 from shardtensor._torch.compiling import is_recording
 
@@ -78,8 +78,8 @@ def store(node: Node, reason: str) -> Tensor:
             compute(node)
         node.mark_stored()
     if node.value is None:
-        node.needs(())  # It raises.
-    return node.value  # type: ignore[return-value]
+        raise RuntimeError(LOST)
+    return node.value
 
 
 def shard(node: Node, reason: str) -> Tensor:
@@ -92,11 +92,11 @@ def shard(node: Node, reason: str) -> Tensor:
     return computed_once(node)
 
 
-def computed_once(node: Node) -> Tensor:
-    """The node's shard, which it does not keep; only to be read."""
+def computed_once(node: Node, may_alias: bool = True) -> Tensor:
+    """The node's shard, which it does not keep. With ``may_alias``, it may be a view of a stored value."""
     prepare(node)
     with evaluating():
-        return _computed(node, may_alias=True)
+        return _computed(node, may_alias, donors=())
 
 
 def _order(node: Node) -> strides.Order:
@@ -117,7 +117,7 @@ def compute(node: Node) -> None:
         if isinstance(node, Sum):
             _add_up(node)
         elif node.value is None:
-            node.keep(_computed(node, may_alias=False))
+            node.keep(_computed(node, may_alias=False, donors=_donors(node)))
             node.owns_value = True
 
 
@@ -140,9 +140,8 @@ def _add_up(total: Sum) -> None:
     total.finish(*_as_one_op(run, programs))
 
 
-def _computed(node: Node, may_alias: bool) -> Tensor:
-    box, donors = whole_box(node.shape), [] if may_alias else _donors(node)
-    programs = cover([node], box, node.size, in_one=not donors)
+def _computed(node: Node, may_alias: bool, donors: Sequence[Node]) -> Tensor:
+    programs = cover([node], whole_box(node.shape), node.size, in_one=not donors)
     # A block is written after all of it is computed, so it may go where that very block was read.
     read = stored_values(programs)
     donor = next(

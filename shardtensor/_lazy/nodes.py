@@ -25,6 +25,8 @@ Box = tuple[tuple[int, int], ...]
 #: For each dim of one tensor, the dim of another that it corresponds to, if any.
 Dims = tuple[int | None, ...]
 
+LOST = "A lazy value is lost, since an earlier attempt to compute it failed half-way. Run the step again."
+
 _numbers = itertools.count(1)
 
 
@@ -49,8 +51,8 @@ def followed(box: Box, dims: Dims, shape: Sequence[int]) -> Box:
     return tuple([(0, shape[own]) if dim is None else box[dim] for own, dim in enumerate(dims)])
 
 
-class Call(NamedTuple):
-    """The op that made a node, for rewrites to recognise. Its tensors are the node's inputs, and are None here."""
+class Recorded(NamedTuple):
+    """The op that made a node, for rewrites to recognise. Its tensors are the node's inputs, and are not kept here."""
 
     op: Any
     args: tuple[Any, ...] = ()
@@ -63,7 +65,7 @@ class Node:
 
     #: Whether a block of it shares the memory of its input's block.
     is_view = False
-    call: Call | None = None
+    call: Recorded | None = None
     #: What a rewrite has left here for a later one.
     note: Any = None
     #: The memory order in which to store it.
@@ -158,7 +160,7 @@ class Node:
 
     def needs(self, box: Box) -> list[tuple[Node, Box]]:
         """The blocks from which a box is computed."""
-        raise RuntimeError("A lazy value cannot be computed, since an earlier attempt failed half-way.")
+        raise NotImplementedError
 
     def run(self, box: Box, *blocks: Any) -> Any:
         raise NotImplementedError
@@ -228,7 +230,7 @@ class Op(Node):
         dims: Sequence[Dims],
         spec: ShardTensorSpec,
         dtype: torch.dtype,
-        call: Call | None = None,
+        call: Recorded | None = None,
     ) -> None:
         device = next((source.device for source in inputs if source.shape), inputs[0].device)
         super().__init__(spec, dtype, device, inputs)
@@ -324,7 +326,7 @@ class Sum(Node):
 class Collective(Node):
     """A value that the ranks compute together, and whole. Until then a rewrite may find a way round it."""
 
-    def __init__(self, inputs: Sequence[Node], spec: ShardTensorSpec, dtype: torch.dtype, call: Call) -> None:
+    def __init__(self, inputs: Sequence[Node], spec: ShardTensorSpec, dtype: torch.dtype, call: Recorded) -> None:
         super().__init__(spec, dtype, inputs[0].device, inputs)
         self.call, self.is_deferred, self.only_adds = call, True, False
 

@@ -14,7 +14,7 @@ from shardtensor._communication.movement import traffic
 from shardtensor._layout import runs
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._layout.strides import reshape_groups
-from shardtensor._lazy.nodes import Box, Call, Constant, Dims, Node, followed, shape_of
+from shardtensor._lazy.nodes import Box, Constant, Dims, Node, Recorded, followed, shape_of
 
 
 class Change(NamedTuple):
@@ -62,6 +62,10 @@ class Rearranged(Node):
         self._dropped = [dim for dim, place in enumerate(self._back) if place is None]
         self._permutation = [dim for dim in dims if dim is not None] + self._dropped
         self._is_permutation = not self._dropped and None not in dims
+
+    def _count_leaves(self) -> None:
+        super()._count_leaves()
+        self.depth -= 1  # Whether a tensor needs an alias of its own can depend on a rank's garbage collector.
 
     def needs(self, box: Box) -> list[tuple[Node, Box]]:
         return [(self.inputs[0], followed(box, self._back, self.inputs[0].shape))]
@@ -134,7 +138,7 @@ class Narrowed(Node):
 
     is_view = True
 
-    def __init__(self, source: Node, spec: ShardTensorSpec, call: Call) -> None:
+    def __init__(self, source: Node, spec: ShardTensorSpec, call: Recorded) -> None:
         super().__init__(spec, source.dtype, source.device, [source])
         self.key, self.call = (source.key, spec.cuts), call
         parts = zip(spec.box(), source.spec.box(), strict=True)

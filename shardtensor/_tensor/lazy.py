@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,13 +17,13 @@ from shardtensor._layout.strides import dense_strides
 from shardtensor._lazy import policy, views
 from shardtensor._lazy.blocks import open_sums
 from shardtensor._lazy.evaluation import prepare, shard, store
-from shardtensor._lazy.nodes import Call, Collective, Dims, Node, Op, Sum, Term, leaf
+from shardtensor._lazy.nodes import Collective, Dims, Node, Op, Recorded, Sum, Term, leaf
 from shardtensor._tensor.local import assemble, fetch, owned
 from shardtensor._tensor.shards import Shards, same_shards
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch.compiling import is_recording
 
-MOVE = Call("move")
+MOVE = Recorded("move")
 
 
 def is_lazy(tensor: object) -> bool:
@@ -88,11 +87,16 @@ def cast(node: Node, dtype: torch.dtype) -> Node:
     if node.dtype == dtype:
         return node
     dims = [tuple(range(len(node.shape)))]
-    return Op(lambda block: block.to(dtype), [node], dims, node.spec, dtype, Call(torch.ops.aten._to_copy.default))
+    return Op(lambda block: block.to(dtype), [node], dims, node.spec, dtype, Recorded(torch.ops.aten._to_copy.default))
 
 
 def summed(
-    term: Term, dims: Dims, spec: ShardTensorSpec, dtype: torch.dtype, order: Any = None, target: Any = None
+    term: Term,
+    dims: Dims,
+    spec: ShardTensorSpec,
+    dtype: torch.dtype,
+    order: Sequence[int] | None = None,
+    target: ShardTensorSpec | None = None,
 ) -> ShardTensor:
     """The sum of a term's blocks over all ranks, whose own sums have the layout ``spec``.
 

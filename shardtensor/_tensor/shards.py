@@ -16,9 +16,9 @@ from shardtensor._layout.domain import current
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._layout.strides import Order, canonical, order_of
 from shardtensor._lazy import policy
-from shardtensor._lazy.evaluation import before_write, shard, store
+from shardtensor._lazy.evaluation import before_write, computed_once, shard, store
 from shardtensor._lazy.nodes import Node, leaf
-from shardtensor._lazy.views import Change, Rearranged, base_of
+from shardtensor._lazy.views import Change, Rearranged
 from shardtensor._torch.compiling import GraphBreak, is_recording
 from shardtensor._torch.tracing import is_tracing, outside_tracing
 
@@ -170,11 +170,7 @@ class Shards:
     def memory(self) -> list[Tensor]:
         """Every plain tensor from which a later read may be served."""
         own = [self.stored, *(self._lent[1:] if self._lent else ())]
-        if self._local is None and self._parent:
-            return own + self._parent.memory
-        if self.is_lazy and self._node and (value := base_of(self._node).value) is not None:
-            return [*own, value]
-        return own
+        return own + self._parent.memory if self._local is None and self._parent else own
 
     def _link(self) -> tuple[Shards, View]:
         assert self._parent and self._step
@@ -267,7 +263,7 @@ class Shards:
         if self._lent and self._lent[0] == self.root.writes:
             return self._lent[1]
         if self.is_lazy and self.is_followed and 2 * self.spec.largest_shard < self.root.spec.largest_shard:
-            return shard(self.node(), _READ)
+            return computed_once(self.node(), may_alias=False)
         parent, step = self._link()
         theirs = parent.fetch(step.needs)
         self._take_from_parent()
