@@ -16,7 +16,7 @@ from shard_utils._attention.ring import Work
 from shard_utils._attention.tiles import Tiling
 from shard_utils._kernels.attention import Attention
 from shard_utils._products.contraction import gradients_of
-from shard_utils._products.stages import Result, Source, finish, one_ahead
+from shard_utils._products.stages import Result, Source, Wait, overlapped
 from shardtensor._communication.exchange import accumulation_dtype
 from shardtensor._communication.movement import traffic
 from shardtensor._layout.spec import ShardTensorSpec as Spec
@@ -74,15 +74,15 @@ class Job(NamedTuple):
         groups = tensors[:3], [tensors[place] for place in terms], rows
         sources = [Source(group, grid) for group in groups]
 
-        def start(stage: Plan) -> list[Any]:
+        def start(stage: Plan) -> list[Wait]:
             specs = stage.operands[:3], [stage.operands[i] for i in terms], [_rows(stage.out, t.ndim) for t in rows]
             starts = zip(sources, specs, groups, strict=True)
-            return [source.start(each, list(map(_order, group))) for source, each, group in starts]
+            return [wait for source, each, group in starts for wait in source.start(each, list(map(_order, group)))]
 
-        arrivals = map(start, stages)
-        for stage, waits in zip(stages, one_ahead(arrivals) if grid.size > 1 else arrivals, strict=True):
-            shards = dict(enumerate(finish(waits[0]))) | dict(zip(terms, finish(waits[1]), strict=True)) | fixed
-            yield Work(stage, self.tiling, seed, [shards.pop(place) for place in range(len(tensors))]), finish(waits[2])
+        for stage, arrived in overlapped(stages, start, grid):
+            shards = [fixed[place] if place in fixed else arrived.pop(0) for place in range(len(tensors))]
+            yield Work(stage, self.tiling, seed, shards), [arrived.pop(0) for _ in rows]
+            del shards
 
     def _forward(self, seed: Tensor, *tensors: Tensor) -> list[Tensor]:
         form, target, order = self.tiling.form, self.plan.target, _order(tensors[0])

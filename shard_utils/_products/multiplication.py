@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shard_utils._products.schedules import Cuts, Product, Schedule, schedule, term_spec
-from shard_utils._products.stages import Order, Result, Source, Wait, finish, one_ahead, regions
+from shard_utils._products.stages import Order, Result, Source, Wait, finish, overlapped, regions
 from shardtensor._base.context import defers_sums
 from shardtensor._base.errors import format_bytes
 from shardtensor._communication.exchange import accumulation_dtype
@@ -249,10 +249,9 @@ def _run_stages(plan: Schedule, terms: Sequence[str], wanted: Sequence[Wanted], 
 
     kept = dict(zip(fixed, finish(start(Source([tensors[i] for i in fixed], grid), fixed, plan.cuts)), strict=True))
     source = Source([tensors[place] for place in staged], grid)
-    arrivals = (start(source, staged, cuts) for cuts in stages)
     with policy.holding_residuals(source.nodes if plan.stages > 1 else ()):
-        for cuts, waits in zip(stages, one_ahead(arrivals) if grid.size > 1 else arrivals, strict=True):
-            shards = kept | dict(zip(staged, finish(waits), strict=True))
+        for cuts, arrived in overlapped(stages, functools.partial(start, source, staged), grid):
+            shards = kept | {place: arrived.pop(0) for place in staged}
             for each, product, result in zip(wanted, products, results, strict=True):
                 spec = term_spec(each.spec, each.labels, cuts)
                 is_term = bool(spec.partial) or (plan.stages > 1 and label not in each.labels)

@@ -199,7 +199,7 @@ def _in_stages(
     sizes = list(zip(product, (spec.largest_shard for spec in (plan.left, plan.right, plan.out)), strict=True))
     shard = max(SMALLEST_BUDGET, *(spec.largest_shard for spec in outside))
     needed = round(max(size for _, size in sizes) / shard)
-    wanted = math.ceil(max(1, sum(size for _, size in sizes) / 3 / shard - 0.05) * stages_for(shard))
+    wanted = max(1, needed // 2) * stages_for(shard)
     # Stages of a dim that arrives cut are sent by few ranks at a time.
     arrives_cut = {
         label for labels, spec in zip(product, outside, strict=True) for label in Operand(spec, tuple(labels)).cuts

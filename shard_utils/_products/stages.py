@@ -6,8 +6,9 @@ A stage is a range of one dim, of which every rank takes a part. Its layouts are
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -131,15 +132,13 @@ def finish(waits: list[Wait]) -> list[Tensor]:
     return [waits.pop(0)() for _ in range(len(waits))]
 
 
-def one_ahead(items: Iterable[T]) -> Iterator[T]:
-    """Each item, once the next has been made: so a stage travels while the one before it is worked on."""
-    waiting: list[T] = []
-    for item in items:
-        waiting.append(item)
-        del item
-        if len(waiting) > 1:
-            yield waiting.pop(0)
-    yield from waiting
+def overlapped(stages: Sequence[T], start: Callable[[T], list[Wait]], grid: Grid) -> Iterator[tuple[T, list[Tensor]]]:
+    """Each stage and its operands. The next stage's travel while the caller works, and empties the list."""
+    waits = None
+    for stage, following in itertools.zip_longest(stages, stages[1:]):
+        shards = finish(start(stage) if waits is None else waits)
+        waits = start(following) if following is not None and grid.size > 1 else None
+        yield stage, shards
 
 
 class Result:
