@@ -253,6 +253,7 @@ def _run_stages(plan: Schedule, terms: Sequence[str], wanted: Sequence[Wanted], 
         for cuts, arrived in overlapped(stages, functools.partial(start, source, staged), grid):
             shards = kept | {place: arrived.pop(0) for place in staged}
             for each, product, result in zip(wanted, products, results, strict=True):
+                result.land()
                 spec = term_spec(each.spec, each.labels, cuts)
                 is_term = bool(spec.partial) or (plan.stages > 1 and label not in each.labels)
                 result.add(local_product(product, is_term, shards[each.first], shards[each.second]), spec)

@@ -155,21 +155,22 @@ class Result:
         if spec.is_partition:
             self._total = (self._total[0].add_(block) if self._total else block), spec
             return
-        self._land()
+        self.land()
         if self._local is None:
             self._local = strides.empty(self._spec.local_shape, self._order, block, self._dtype)
         local, (inside, at) = self._local, _within(self._spec, spec)
         arrive = start_move(block, spec, inside, self._block_order, out=None if at.is_scattered else at.read(local))
         self._travelling = (lambda: at.write(local, arrive())) if at.is_scattered else arrive
         if not traffic(spec, inside):
-            self._land()
+            self.land()
 
-    def _land(self) -> None:
+    def land(self) -> None:
+        """Wait for the latest block, which frees its buffers."""
         self._travelling()
         self._travelling = lambda: None
 
     def finish(self) -> Tensor:
-        self._land()
+        self.land()
         if self._total is None:
             assert self._local is not None
             return assemble(self._local, self._spec, self._order)
