@@ -27,8 +27,9 @@ OPERATIONS_PER_ELEMENT = 4096
 #: No working set is streamed to get it below this many elements.
 SMALLEST_BUDGET = 2**14
 
-#: Every stage computes its operands' common steps again, so it takes at least this many channels if it can.
-THINNEST = 16
+#: Every stage computes its operands' common steps again, so it takes at least this many channels, unless it would
+#: then have more than this many elements.
+THINNEST, _LARGE_STAGE = 16, 2**22
 
 _forced: list[str] = []
 
@@ -207,7 +208,7 @@ def _in_stages(
 
     def count(label: str) -> int:
         most = min(plan.cuts[label].lengths) if label in plan.cuts else lengths[label]
-        return min(most, max(needed, min(wanted, lengths[label] // THINNEST)))
+        return min(most, max(needed, min(wanted, max(lengths[label] // THINNEST, shard // _LARGE_STAGE))))
 
     def drawbacks(label: str) -> tuple[float, bool, bool]:
         peak = max(size / count(label) if label in labels else size for labels, size in sizes)

@@ -22,7 +22,7 @@ from shardtensor._layout.cuts import Coordinate, Cut
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.plans import cached_plan
 from shardtensor._layout.spec import ShardTensorSpec as Spec
-from shardtensor._lazy.evaluation import computed_from, fill, prepare, shard
+from shardtensor._lazy.evaluation import computed_from, computed_once, fill, prepare
 from shardtensor._lazy.nodes import Node
 from shardtensor._lazy.relocation import cheaper_leaves
 from shardtensor._lazy.views import base_of
@@ -80,7 +80,7 @@ class Source:
         self.nodes = [node_of(tensor, spec_of(tensor, grid).summed) for tensor in tensors]
         for node in self.nodes:
             prepare(node)
-        self._shards = [shard(node, "") if base_of(node).is_stored else None for node in self.nodes]
+        self._shards = [computed_once(node) if base_of(node).is_stored else None for node in self.nodes]
 
     def start(self, specs: Sequence[Spec], orders: Sequence[Order]) -> list[Wait]:
         """Send each operand's region on its way."""
@@ -115,7 +115,7 @@ def _computed_here(wanted: Sequence[tuple[Node, Spec, Order]]) -> list[Wait]:
 
 def _computed_there(wanted: Sequence[tuple[Node, Spec, Order]], leaves: dict[Node, Spec]) -> list[Wait]:
     """The graph's leaves travel, and the operands are computed where they arrive."""
-    arriving = {leaf: start_move(shard(leaf, ""), leaf.spec, spec, leaf.order) for leaf, spec in leaves.items()}
+    arriving = {leaf: start_move(computed_once(leaf), leaf.spec, spec, leaf.order) for leaf, spec in leaves.items()}
     blocks: list[Tensor] = []
 
     def take() -> Tensor:

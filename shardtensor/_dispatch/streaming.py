@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardtensor._base import events
 from shardtensor._base.trees import tensors_in
 from shardtensor._communication.exchange import accumulation_dtype
 from shardtensor._dispatch import registry, variants
@@ -170,7 +171,8 @@ class StreamedPlan:
             return call.args[0]
         if self.eager.is_single:
             return lazy.settled(node, layout)
-        if policy.reason_to_store(node):
+        if reason := policy.reason_to_store(node):
+            events.emit(events.STORED, node.size, reason)
             return self._collect(call, node)
         policy.protect(node)
         return tuple(

@@ -24,13 +24,18 @@ def cheaper_leaves(wanted: Sequence[tuple[Node, ShardTensorSpec]]) -> Layouts | 
     direct, layouts = bytes_sent(dict(wanted)), Layouts()
     if not direct or not all(_follow(node, spec, layouts) for node, spec in wanted):
         return None
-    leaves = {node: spec for node, spec in layouts.items() if node.is_stored}
+    leaves = {node: spec for node, spec in layouts.items() if _is_leaf(node)}
     return leaves if leaves and bytes_sent(leaves) < direct else None
+
+
+def _is_leaf(node: Node) -> bool:
+    """Whether every rank has the value: for good, or held for the length of a product."""
+    return node.is_stored or (node.is_open and node.value is not None)
 
 
 def _follow(node: Node, spec: ShardTensorSpec, layouts: Layouts) -> bool:
     """Give each node of the graph the cuts of the dims that it follows. False if some node can have no such layout."""
-    if node in layouts or node.is_stored:
+    if node in layouts or _is_leaf(node):
         return layouts.setdefault(node, spec) == spec
     layouts[node] = spec
     if not node.is_open or node.spec.partial or (followed := node.input_dims()) is None:

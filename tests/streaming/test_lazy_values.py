@@ -48,6 +48,15 @@ def test_a_hook_and_a_retained_gradient_may_come_after_the_value_was_used(ranks)
     streamed(ranks, run, tiles(), randn(4, 4))
 
 
+@pytest.mark.parametrize("shape", [(3,), (2, 3)])
+def test_a_triangle_product_of_a_value_that_is_never_stored(ranks, shape):
+    def run(single, weight):
+        return update(single[:, :, None] + single[:, None].cos(), weight)
+
+    single = Sharded(randn(1, 19, 8), (1, [7, 12] if len(shape) > 1 else [7, 0, 12]), *[None] * (len(shape) - 1))
+    streamed(ranks, run, single, randn(8, 8), shape=shape)
+
+
 @pytest.mark.parametrize("kind", ["reentrant", "plain", "selective", "on_cpu"])
 def test_saving_activations_in_other_ways(ranks, kind):
     def run(z, weight):

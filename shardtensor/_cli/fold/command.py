@@ -71,10 +71,8 @@ def fold(request: Request) -> int:
 
 def make_mesh(ranks: int) -> tuple[DeviceMesh, torch.device]:
     """The mesh on which every fold runs, and this rank's device."""
-    meshes = st.init_meshes(ranks)
-    # A job's domain of one rank is plain PyTorch, which would draw other random numbers for the seed.
-    mesh = meshes.domain if ranks > 1 else dist.init_device_mesh(meshes.device.type, (1,))
-    return mesh, meshes.device
+    meshes = st.init_meshes(ranks, stream_alone=True)
+    return meshes.domain, meshes.device
 
 
 def _fold_locally(request: Request, scratch: Path) -> int:
