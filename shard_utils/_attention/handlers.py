@@ -17,6 +17,7 @@ from shard_utils._kernels.attention import Attention, Bias, Mask
 from shard_utils._kernels.plain import needing_grad
 from shard_utils._products.autocast import to_autocast_dtype
 from shardtensor._communication.exchange import accumulation_dtype
+from shardtensor._dispatch.registry import has_own_backward
 from shardtensor._layout.block import replays_serial_rng
 from shardtensor._tensor.conversion import reshard
 from shardtensor._tensor.local import grid_of, spec_of
@@ -159,3 +160,4 @@ ShardTensor.register_dispatch_handler(torch.ops.aten._nested_tensor_from_mask_le
 ShardTensor.register_function_handler(
     F.scaled_dot_product_attention, lambda _, __, args, kwargs: _attention(*args, **kwargs)
 )
+has_own_backward.add(F.scaled_dot_product_attention)

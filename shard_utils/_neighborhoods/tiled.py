@@ -14,6 +14,7 @@ from torch.autograd.function import Function, once_differentiable
 
 from shard_utils._neighborhoods.geometry import Span, Window
 from shardtensor._base.context import local_kernel
+from shardtensor._base.errors import ShardingError
 from shardtensor._communication.exchange import accumulation_dtype
 from shardtensor._torch.tracing import cache_outside_tracing
 
@@ -106,6 +107,10 @@ class TiledAttention(Function):
             for block in _blocks(part, tensors):
                 result[:, block.queries] = _attend(part.scale, block.sees, *_taken(tensors, block))
             return result
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Tensor | None) -> Tensor:
+        raise ShardingError("Neighbourhood attention has no forward-mode gradient. Use backward() or autograd.grad().")
 
     @staticmethod
     @once_differentiable

@@ -19,6 +19,7 @@ from shard_utils._products.autocast import to_autocast_dtype
 from shard_utils._products.contraction import contract, linear
 from shard_utils._products.schedules import Product
 from shardtensor._base.context import local_kernel
+from shardtensor._dispatch.registry import has_own_backward
 from shardtensor._tensor.local import grid_of
 from shardtensor._tensor.tensor import ShardTensor
 
@@ -170,6 +171,8 @@ for _function in (
     *_REQUIRED_NDIM,
 ):
     ShardTensor.register_function_handler(_function, _matmul_handler)
+    has_own_backward.add(_function)
+has_own_backward.update((torch.einsum, F.linear))
 ShardTensor.register_function_handler(torch.einsum, _einsum_handler)
 ShardTensor.register_function_handler(F.linear, _linear_handler)
 

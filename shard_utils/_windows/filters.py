@@ -17,7 +17,7 @@ from shard_utils._windows.sliding import Sliding, slidings, spatial_layout
 from shard_utils._windows.taps import Taps, resample
 from shardtensor._base.context import local_kernel
 from shardtensor._dispatch.layouts import resized
-from shardtensor._dispatch.registry import handler, rule
+from shardtensor._dispatch.registry import handler, has_own_backward, rule
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.local import spec_of
 from shardtensor._tensor.tensor import ShardTensor
@@ -172,6 +172,7 @@ def _with_backward(name: str) -> tuple[Any, Any]:
 
 
 ShardTensor.register_function_handler(F.pad, _circular_pad)
+has_own_backward.add(F.pad)
 for _ndim in (1, 2, 3):
     _register(*_with_backward(f"reflection_pad{_ndim}d"), _ndim, functools.partial(_padding, "reflect"), any_dtype=True)
     _register(*_with_backward(f"replication_pad{_ndim}d"), _ndim, functools.partial(_padding, "edge"), any_dtype=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import pickle
 import random
 from typing import Any
 
@@ -18,6 +20,10 @@ def capture(device: torch.device | None = None) -> dict[str, Any]:
         if device and device.type != "cpu":
             state[device.type] = torch.get_device_module(device).get_rng_state(device).numpy()
     return state
+
+
+def digest(state: dict[str, Any]) -> bytes:
+    return hashlib.sha256(pickle.dumps(state)).digest()
 
 
 def restore(state: dict[str, Any], device: torch.device | None = None) -> None:

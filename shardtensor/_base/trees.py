@@ -1,4 +1,4 @@
-"""Walking trees of dicts, lists, tuples, deques, namespaces, dataclasses and TensorDicts."""
+"""Walking trees of dicts, lists, tuples, deques, namespaces, dataclasses, TensorDicts and graphs."""
 
 from __future__ import annotations
 
@@ -32,10 +32,25 @@ def _is_tensordict(node: Any) -> bool:
     return isinstance(node, Mapping) and hasattr(node, "batch_size") and hasattr(node, "to_tensordict")
 
 
+def _is_graph(node: Any) -> bool:
+    """Whether it is a ``Data``, ``HeteroData`` or ``Batch`` of PyTorch Geometric."""
+    return hasattr(type(node), "stores_as") and hasattr(type(node), "stores")
+
+
+def _graph_entries(graph: Any) -> dict[Any, Any]:
+    """Its own attributes, and a dict for each type of node or edge."""
+    entries: dict[Any, Any] = {}
+    for store in graph.stores:
+        entries |= dict(store.items()) if store._key is None else {store._key: dict(store.items())}
+    return entries
+
+
 def _children(node: Any) -> dict[Any, Any] | None:
     """A container's entries by key, field or position; or None for a leaf."""
     if isinstance(node, _OpenTensorDict):
         return node.entries
+    if _is_graph(node):
+        return _graph_entries(node)
     if isinstance(node, Mapping):
         return {key: node[key] for key in list(node.keys())}
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
@@ -53,6 +68,12 @@ def _rebuilt(node: Any, children: dict[Any, Any], keep_open: bool) -> Any:
         node = _OpenTensorDict(node.empty().clear_device_(), children)
     if isinstance(node, _OpenTensorDict):
         return _OpenTensorDict(node.empty, children) if keep_open else node.empty.empty().update(children)
+    if _is_graph(node):
+        graph = copy.copy(node)
+        for store in graph.stores:
+            for key in list(store.keys()):
+                store[key] = children[key] if store._key is None else children[store._key][key]
+        return graph
     if isinstance(node, Mapping):
         if not hasattr(node, "__setitem__"):
             return children

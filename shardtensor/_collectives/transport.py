@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -14,8 +16,9 @@ from shardtensor import _torch
 from shardtensor._base import events as _events
 from shardtensor._base.context import local_work
 from shardtensor._base.sites import Site, current_site
+from shardtensor._collectives import ledger
 from shardtensor._collectives.signatures import Signature, require_matching
-from shardtensor._torch import compiling, groups
+from shardtensor._torch import autograd, compiling, groups
 
 T = TypeVar("T")
 
@@ -25,6 +28,10 @@ class Ranks(Protocol):
 
     rank: int
     size: int
+    ledger: ledger.Ledger
+
+    @property
+    def device(self) -> torch.device: ...
 
     @property
     def group(self) -> dist.ProcessGroup: ...
@@ -33,6 +40,10 @@ class Ranks(Protocol):
     def group_order(self) -> list[int]: ...
 
 
+_OBJECTS, _END_OF_BLOCK = 1, 2
+
+#: Gives the grid on which a call on sharded tensors last communicated, or None.
+latest_domain: Callable[[], Any] = lambda: None  # noqa: E731
 #: Debug mode.
 compares_signatures = False
 #: Set by the watchdog: given a backend's error, the one that names the rank at fault, if it can tell.
@@ -47,6 +58,9 @@ def all_to_all(grid: Ranks, outgoing: Tensor, received: Sequence[int], sent: Seq
         _events.emit(_events.COLLECTIVE, sum(sent) - sent[grid.group_order.index(grid.rank)])
     # A tracer's tensors are subclasses, and nothing is sent until its graph runs.
     site = _note(grid, received, sent) if type(outgoing) is Tensor else None
+    if type(outgoing) is Tensor and _is_first_of_step(grid):
+        compare(grid, site, ledger.balance_of(grid.group_order.index(grid.rank), received, sent))
+    grid.ledger.collectives += type(outgoing) is Tensor
     incoming = _run(site, "send", _torch.all_to_all, outgoing, received, sent, grid.group)
     return lambda: _run(site, "wait", _torch.wait, incoming)
 
@@ -57,7 +71,69 @@ def all_objects(grid: Ranks, ours: T) -> list[T]:
         return [ours] * grid.size
     if _events.listeners:
         _events.emit(_events.COLLECTIVE, 0)
-    return _run(_note(grid, (), ()), "compare", _gather, grid, ours)
+    compare(grid, site := _note(grid, (), ()), purpose=_OBJECTS)
+    ledger.read_summaries()
+    grid.ledger.collectives += 1
+    return _run(site, "compare", _gather, grid, ours)
+
+
+def finish_block(grid: Ranks) -> None:
+    """Raise on all ranks if any has left the others, or used other plain values, since they last communicated."""
+    if grid.size > 1:
+        compare(grid, _note(grid, (), ()), purpose=_END_OF_BLOCK)
+        ledger.read_summaries()
+
+
+class BackwardPass(ledger.Step):
+    """The step of all collectives in a backward pass that no call of the user's leads to."""
+
+    #: By number. Only autograd holds them.
+    _running: ClassVar[weakref.WeakValueDictionary[int, BackwardPass]] = weakref.WeakValueDictionary()
+    #: The lineage of the tensors that the latest pass started from.
+    origin = 0
+    has_communicated = False
+
+    @classmethod
+    def current(cls) -> BackwardPass:
+        step = cls._running.get(number := autograd.backward_pass())
+        if step is None:
+            step = cls._running[number] = cls(cls.origin)
+            autograd.after_backward(step._finish)
+        return step
+
+    def _finish(self) -> None:
+        BackwardPass.origin = 0
+        ledger.read_summaries()
+
+
+def _is_first_of_step(grid: Ranks) -> bool:
+    global latest_domain
+    if step := ledger.running.step:
+        latest_domain = weakref.ref(grid)
+    if _torch.in_backward():
+        backward = BackwardPass.current()
+        backward.has_communicated, step = True, step or backward
+    if step is None:
+        return True
+    is_first = grid.ledger not in step.compared
+    step.compared += (grid.ledger,) * is_first
+    return is_first
+
+
+def compare(grid: Ranks, site: Site | None, balance: int = 0, purpose: int = 0) -> None:
+    """Swap summaries. Those on the host are read at once, before any data is sent."""
+    if grid.size == 1 or dist.get_backend(grid.group) == "fake":
+        return
+    step = ledger.running.step or (BackwardPass.current() if _torch.in_backward() else None)
+    here = site or current_site()
+    with _torch.unobserved():
+        row, slots = grid.ledger.summary(hash((purpose, step.lineage if step else 0)), balance, grid.device)
+        rows = _run(site, "check", _torch.all_gather, row, grid.group)
+        summaries = ledger.Summaries(rows, dist.get_process_group_ranks(grid.group), here, slots)
+        if ledger.is_on_host(rows):
+            summaries.raise_if_different(lambda: _gather(grid, here))
+        else:
+            ledger.keep_unread(summaries)
 
 
 def _gather(grid: Ranks, ours: T) -> list[T]:

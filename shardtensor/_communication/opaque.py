@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardtensor import _torch
 from shardtensor._base.context import local_kernel, local_work
+from shardtensor._collectives.ledger import Step, running
 from shardtensor._torch import compiling
 
 Work = Callable[..., Sequence[Tensor]]
@@ -31,8 +32,13 @@ _jobs: list[_Job] = []
 
 
 def _work(job: _Job, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    with local_kernel(), torch.no_grad():
-        return job.work(*tensors)
+    outer = running.step
+    running.step = outer or (None if _torch.in_backward() else Step(running.graph))
+    try:
+        with local_kernel(), torch.no_grad():
+            return job.work(*tensors)
+    finally:
+        running.step = outer
 
 
 @torch.library.custom_op(

@@ -93,6 +93,9 @@ def _as_serial(tensor: Tensor, is_written: bool) -> Tensor:
 
 
 def run_gathered(call: Call, quietly: bool = False) -> Any:
+    # Forward mode finds the shape of a product with a zero tangent so.
+    if not call.written and any(isinstance(t, ShardTensor) and t.device.type == "meta" for t in call.tensors):
+        return call.on_meta()
     grid, written = call.grid, call.written + _running_statistics(call)
     plain_targets = [tensor for tensor in written if not isinstance(tensor, ShardTensor)]
     for target in plain_targets:

@@ -16,7 +16,13 @@ from shardtensor._base import context as _context
 from shardtensor._base.errors import ShardingError
 from shardtensor._base.trees import map_tensors, tensors_in
 from shardtensor._dispatch.call import is_strided
-from shardtensor._dispatch.registry import BACKWARD_ENTRIES, function_handlers, sparse_handlers, takes_dtensors
+from shardtensor._dispatch.registry import (
+    BACKWARD_ENTRIES,
+    function_handlers,
+    has_own_backward,
+    sparse_handlers,
+    takes_dtensors,
+)
 from shardtensor._dispatch.scalars import across_meshes
 from shardtensor._tensor import conversion as _conversion
 from shardtensor._tensor.gradients import watch
@@ -47,7 +53,8 @@ def dispatch(func: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: 
         with _torch.no_function_handlers():
             for tensor in tensors:
                 watch(tensor)
-        if func in BACKWARD_ENTRIES or all(map(is_strided, tensors)):
+            is_declined = func in has_own_backward and _torch.is_transformed(tensors)
+        if func in BACKWARD_ENTRIES or (all(map(is_strided, tensors)) and not is_declined):
             result = handler(func, types, args, kwargs)
             if result is not NotImplemented:
                 return result

@@ -55,6 +55,8 @@ function_handlers: dict[Callable[..., Any], Callable[..., Any]] = {}
 sparse_handlers: dict[Callable[..., Any], Callable[..., Any]] = {}
 #: Functions whose handlers are given DTensors as they are.
 takes_dtensors: set[Callable[..., Any]] = set()
+#: Functions whose handlers bring a backward of their own. Forward mode and ``torch.func`` go through torch's ops.
+has_own_backward: set[Callable[..., Any]] = set()
 #: The functions that start a backward pass, each with its name for the gradients of the outputs.
 BACKWARD_ENTRIES: dict[Any, str] = {
     torch.Tensor.backward: "gradient",

@@ -14,6 +14,7 @@ from shardtensor._base.trees import map_tensors, tensors_in
 from shardtensor._dispatch import equations, registry
 from shardtensor._dispatch.layouts import Operand, choose_cuts, spec_for
 from shardtensor._tensor.conversion import join_pieces, local_piece
+from shardtensor._tensor.lineage import note_plain
 from shardtensor._tensor.local import grid_of, owned, spec_of
 from shardtensor._tensor.tensor import ShardTensor
 
@@ -48,6 +49,7 @@ def local_map(function: Callable[..., Any], equation: str) -> Callable[..., Any]
         if not any(isinstance(tensor, ShardTensor) for tensor in tensors):
             return function(*args, **kwargs)
         grid, shapes = grid_of(function, tensors), [tensor.shape for tensor in tensors]
+        note_plain(grid, "local_map", [tensor for tensor in tensors if not isinstance(tensor, ShardTensor)])
         parsed = equations.parse(equation, shapes, [])
         operands = [Operand(spec_of(t, grid), labels) for t, labels in zip(tensors, parsed.inputs, strict=True)]
         kept = equation.partition("->")[2]

@@ -9,17 +9,19 @@ from torch import Tensor
 
 from shardtensor import _torch
 from shardtensor._base.trees import tensors_in
+from shardtensor._collectives.transport import BackwardPass
 from shardtensor._dispatch.registry import BACKWARD_ENTRIES, function_handlers, takes_dtensors
 from shardtensor._domain.block import block_behind
 from shardtensor._layout.block import active, entered
 from shardtensor._tensor import conversion as _conversion
+from shardtensor._tensor.lineage import as_step, lineage_of
 from shardtensor._tensor.tensor import ShardTensor
 
 
 def _like(tensor: Any, grad: Any) -> Any:
     """The gradient, sharded if its tensor is sharded and plain if that is plain."""
     if isinstance(tensor, ShardTensor) and type(grad) is Tensor and grad.shape == tensor.shape:
-        return _conversion.reshard(grad, tensor.spec.summed)
+        return as_step("backward", (tensor, grad), {}, _conversion.reshard, grad, tensor.spec.summed)
     is_plain = isinstance(tensor, Tensor) and not isinstance(tensor, ShardTensor)
     return grad.full_tensor() if is_plain and isinstance(grad, ShardTensor) else grad
 
@@ -31,6 +33,7 @@ def _enter(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         kwargs = kwargs | {BACKWARD_ENTRIES[func]: _like(outputs[0], seeds)}
     elif isinstance(seeds, list | tuple) and len(seeds) == len(outputs):
         kwargs = kwargs | {BACKWARD_ENTRIES[func]: list(map(_like, outputs, seeds))}
+    BackwardPass.origin = hash(tuple(lineage_of(each._shards) for each in outputs if isinstance(each, ShardTensor)))
     # Checkpoints recompute in backward, and must find the handlers and the block that forward had.
     block = None if active else block_behind(outputs)
     with entered(block) if block else nullcontext():

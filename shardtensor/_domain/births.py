@@ -23,6 +23,7 @@ from shardtensor._layout.strides import order_of
 from shardtensor._lazy import policy
 from shardtensor._rules import factories, pair_indices
 from shardtensor._rules.random import KEYED, is_large_draw
+from shardtensor._tensor.lineage import as_step
 from shardtensor._tensor.local import whole
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import OpOverload
@@ -49,7 +50,9 @@ def run_plain_op(block: Block, op: OpOverload, args: Any, kwargs: dict[str, Any]
         is_large = _makes_pair(block, tensors_in(args), torch.Size(result_shape(*args))) or _repeats_rows(
             block, op, args
         )
-        return ops.dispatch(op, args, kwargs) if is_large and not _must_stay_plain() else NotImplemented
+        if not is_large or _must_stay_plain():
+            return NotImplemented
+        return as_step(op, args, kwargs, ops.dispatch, op, args, kwargs)
     # Under inference_mode, ops such as einsum and outer arrive before they are decomposed.
     if torch.is_inference_mode_enabled() and (composite := _torch.composite_kernel(op)):
         with block.mode():
@@ -78,10 +81,13 @@ def _create(block: Block, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> 
         empty = torch.empty_like(meta, device=device)
         with block.mode():  # It comes back to ``_draw``.
             return factories.fill(op, empty, args, kwargs)
-    with local_work():
-        return factories.fill(
-            op, factories.empty_shards(spec, meta.dtype, device, order_of(meta.stride())), args, kwargs
-        )
+
+    def create() -> Any:
+        with local_work():
+            empty = factories.empty_shards(spec, meta.dtype, device, order_of(meta.stride()))
+            return factories.fill(op, empty, args, kwargs)
+
+    return as_step(op, args, kwargs, create)
 
 
 def _draw(block: Block, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:

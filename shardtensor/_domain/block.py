@@ -15,10 +15,10 @@ from torch.distributed.tensor import DTensor
 
 from shardtensor import _torch
 from shardtensor._base import context as _context
-from shardtensor._base.context import local_work
+from shardtensor._base import random_state
 from shardtensor._base.errors import ShardingError
 from shardtensor._base.trees import tensors_in
-from shardtensor._communication.movement import from_first_rank
+from shardtensor._collectives import ledger, transport
 from shardtensor._dispatch import ops
 from shardtensor._domain import births
 from shardtensor._layout.block import Block, current_block, entered, first_guess
@@ -28,6 +28,7 @@ from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import OpOverload
 from shardtensor._torch.callers import called_from
 from shardtensor._torch.compiling import never_compiled
+from shardtensor._torch.tracing import is_tracing
 
 aten = torch.ops.aten
 
@@ -39,8 +40,8 @@ _finished: deque[tuple[range, Block]] = deque(maxlen=64)
 def domain_parallel(mesh: DeviceMesh, *, strict: bool = False, serial_rng: bool = False) -> Iterator[None]:
     """Run a block in which pair-sized tensors are born sharded even if no input of theirs is.
 
-    Every rank of ``mesh`` must enter. They all take the random state of its first rank, so that
-    plain tensors drawn inside are equal on all of them.
+    Every rank of ``mesh`` must enter. They all take the states of its first rank's global generators
+    (torch's, NumPy's and Python's), so that plain values drawn inside are equal on all of them.
 
     The block learns which lengths are domain lengths from the sharded tensors that it uses.
     Before it has used any, it goes by the sample that was scattered last.
@@ -56,6 +57,8 @@ def domain_parallel(mesh: DeviceMesh, *, strict: bool = False, serial_rng: bool 
     block, first = Block(grid, DomainMode, first_guess(grid), strict, serial_rng), _torch.next_node_number()
     with entered(block):
         yield
+    if not is_tracing():
+        transport.finish_block(grid)
     if nodes := range(first, _torch.next_node_number()):
         _finished.append((nodes, replace(block)))
 
@@ -75,11 +78,12 @@ def block_behind(outputs: Iterable[Tensor]) -> Block | None:
 
 
 def _share_random_state(grid: Grid) -> None:
-    with local_work():
-        torch.set_rng_state(from_first_rank(torch.get_rng_state(), grid))
-        device = torch.get_device_module(grid.device)
-        if hasattr(device, "get_rng_state"):
-            device.set_rng_state(from_first_rank(device.get_rng_state(), grid))
+    if grid.size == 1 or is_tracing():
+        return
+    state = random_state.capture(grid.device)
+    # After the first block the ranks are usually in step, and then a digest is all that travels.
+    if len(set(grid.all_objects(random_state.digest(state)))) > 1:
+        random_state.restore(grid.all_objects({} if grid.rank else state)[0], grid.device)
 
 
 class DomainMode(_context.BlockMode):
@@ -105,6 +109,8 @@ class DomainMode(_context.BlockMode):
             result = ops.dispatch(func, args, kwargs)
             _mark_born(result, is_born(operands))
             return result
+        if ledger.unread and _copies_to_host(func, kwargs):
+            ledger.read_summaries()
         if DTensor in types:
             _refuse_unprepared(func)
         if block and not types and not block.grid.is_off:
@@ -117,6 +123,11 @@ class DomainMode(_context.BlockMode):
             with _torch.lazy_conjugation():
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _copies_to_host(op: OpOverload, kwargs: dict[str, Any]) -> bool:
+    is_download = op is aten._to_copy.default and kwargs.get("device") == torch.device("cpu")
+    return op is aten._local_scalar_dense.default or (is_download and not kwargs.get("non_blocking"))
 
 
 def _mark_born(result: Any, mark: bool) -> None:

@@ -168,6 +168,7 @@ def fill(outline: Any, grid: Grid, piece_of: Callable[[Leaf, ShardTensorSpec], T
         if leaf.layout and not grid.is_off:
             piece = tensor = join_pieces(piece, spec)
             tensor._shards.domain = domain
+            tensor._shards.lineage = hash((tensor._shards.lineage, leaf.number))
         return piece.requires_grad_(leaf.requires_grad)
 
     with local_work():

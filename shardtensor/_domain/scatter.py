@@ -14,6 +14,7 @@ from torch.distributed.tensor import Placement
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
 from shardtensor._base.trees import Path, map_leaves
+from shardtensor._collectives.ledger import read_summaries
 from shardtensor._communication.dealing import deal
 from shardtensor._communication.exchange import Exchange, Selection, intersect
 from shardtensor._domain.outline import Leaf, Policy, fill, require_dense
@@ -22,6 +23,7 @@ from shardtensor._layout.grid import Grid
 from shardtensor._layout.placements import Sizes, spec_from_sizes
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.conversion import join_pieces
+from shardtensor._tensor.lineage import as_step
 from shardtensor._tensor.local import as_sample, fetch, owned
 from shardtensor._tensor.tensor import ShardTensor
 
@@ -128,7 +130,8 @@ def scatter_sample(
     """Shard the large tensors of a sample that one rank has, and copy the rest of it to every rank.
 
     Args:
-        sample: Nested dicts, lists, tuples, dataclasses and TensorDicts. The other ranks pass ``None``.
+        sample: Nested dicts, lists, tuples, dataclasses, TensorDicts and PyTorch Geometric graphs.
+            The other ranks pass ``None``.
         global_src: The source's rank in the default process group.
         dims: Each key's domain dims, as in ``{"pair": (1, 2), "mask": (1,)}``, or its placements. A key may be
             a path (``"msa.mask"`` or ``("msa", "mask")``) and covers all that lies under it. One that the top
@@ -163,7 +166,9 @@ def materialize(tree: Any, dst: int | None = None) -> Any:
         if dst is None:
             return leaf.full_tensor()
         with local_work():
-            whole = _collect(leaf, leaf.spec.grid.rank_of(dst, "dst"))
+            whole = as_step("materialize", (leaf,), {}, _collect, leaf, leaf.spec.grid.rank_of(dst, "dst"))
             return None if whole is None else strides.in_order(whole, leaf._shards.order)
 
-    return map_leaves(gather, tree)
+    gathered = map_leaves(gather, tree)
+    read_summaries()
+    return gathered

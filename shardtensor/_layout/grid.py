@@ -16,6 +16,7 @@ from shardtensor import _torch
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
 from shardtensor._collectives import transport
+from shardtensor._collectives.ledger import Ledger
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.domain import current
 from shardtensor._torch.meshes import is_plain_slice
@@ -44,6 +45,7 @@ class Grid:
         self.coordinate = tuple(coordinate)
         self.rank = self.coordinates.index(self.coordinate)
         self.size = len(self.coordinates)
+        self.ledger = Ledger()
 
     def __deepcopy__(self, memo: object) -> Grid:
         return self
@@ -116,6 +118,11 @@ class Grid:
                 return result
         first = next(error for error in self.all_objects(failure and _portable(failure)) if error)
         raise first from failure
+
+
+def forget_plain_operands() -> None:
+    for grid in _grids.values():
+        grid.ledger.forget()
 
 
 def _portable(error: Exception) -> Exception:

@@ -13,7 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from shardtensor._base.context import local_work
-from shardtensor._base.errors import ShardingError
+from shardtensor._base.errors import ShardingError, user_line
+from shardtensor._collectives.ledger import running
 from shardtensor._communication.movement import move, move_back
 from shardtensor._layout import placements as parse
 from shardtensor._layout.block import active
@@ -22,44 +23,73 @@ from shardtensor._layout.grid import Grid
 from shardtensor._layout.spec import Interleaved, ShardTensorSpec
 from shardtensor._layout.strides import dense_strides, order_of
 from shardtensor._tensor.gradients import watch
+from shardtensor._tensor.lineage import note_plain
 from shardtensor._tensor.local import as_sample, assemble, fetch, owned, spec_of
 from shardtensor._tensor.shards import Shards
 from shardtensor._tensor.tensor import ShardTensor, implements
+from shardtensor._torch import autograd
 
 
-class _FromLocal(Function):
+class _Conversion(Function):
+    @classmethod
+    def apply(cls, tensor: Tensor, *args: Any) -> Any:
+        if not autograd.in_transform():
+            return super().apply(tensor, *args)
+        if torch.func.debug_unwrap(tensor, recurse=False) is not tensor:
+            raise ShardingError(
+                f"A tensor that torch.func is transforming cannot be converted or run shard by shard\n"
+                f"  at {user_line()}\nDo that outside the transformed function, or use torch.autograd."
+            )
+        with autograd.outside_transforms():  # The tensor is a constant to them.
+            return super().apply(tensor, *args)
+
+
+class _FromLocal(_Conversion):
     @staticmethod
     def forward(ctx: Any, local: Tensor, spec: ShardTensorSpec, order: Sequence[int] | None) -> ShardTensor:
-        ctx.spec = spec.summed
+        ctx.spec, ctx.arguments = spec.summed, (spec, order)
         shards = Shards(local.detach().resolve_conj().resolve_neg(), spec, dense_strides(spec.shape, order))
         shards.declared_partial = bool(spec.partial)
+        if running.step is None:
+            shards.lineage = hash((spec.grid.ledger.collectives,))
         return ShardTensor(shards)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         return local_piece(grad, ctx.spec), None, None
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+        return _FromLocal.apply(tangent, *ctx.arguments)
 
-class _ToLocal(Function):
+
+class _ToLocal(_Conversion):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, spec: ShardTensorSpec, grad_spec: ShardTensorSpec, copy: bool) -> Tensor:
-        ctx.grad_spec = grad_spec
+        ctx.grad_spec, ctx.arguments = grad_spec, (spec, grad_spec, copy)
         with local_work():
             local = fetch(tensor, spec)
             return (owned(local, tensor) if copy else local).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
+        if type(grad) is Tensor and not (ctx.grad_spec.cut_axes or ctx.grad_spec.partial):
+            note_plain(ctx.grad_spec.grid, "the gradient of a gathered tensor", [grad], is_gradient=True)
         tensor = join_pieces(grad.full_tensor() if isinstance(grad, ShardTensor) else grad, ctx.grad_spec)
         tensor._shards.declared_partial = False
         return tensor, None, None, None
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+        return _ToLocal.apply(tangent, *ctx.arguments)
 
-class _Reshard(Function):
+
+class _Reshard(_Conversion):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, spec: ShardTensorSpec, order: Sequence[int] | None) -> ShardTensor:
         ctx.spec = tensor.spec.summed if isinstance(tensor, ShardTensor) else None
         ctx.order = order = order or order_of(tensor.stride())
+        ctx.target = spec
         with local_work():
             result = assemble(owned(fetch(tensor, spec, order), tensor).detach(), spec, order)
         result._shards.declared_partial = bool(spec.partial)
@@ -69,8 +99,12 @@ class _Reshard(Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         return (reshard(grad, ctx.spec) if ctx.spec else grad), None, None
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+        return _Reshard.apply(tangent, ctx.target, ctx.order)
 
-class _ToRegions(Function):
+
+class _ToRegions(_Conversion):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, regions: ShardTensorSpec) -> Tensor:
         ctx.regions, ctx.spec = regions, spec_of(tensor, regions.grid).summed
@@ -83,17 +117,25 @@ class _ToRegions(Function):
             grad.full_tensor() if isinstance(grad, ShardTensor) else grad, ctx.regions, ctx.spec
         ), None
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+        return _ToRegions.apply(tangent, ctx.regions)
 
-class _FromRegions(Function):
+
+class _FromRegions(_Conversion):
     @staticmethod
     def forward(ctx: Any, local: Tensor, regions: ShardTensorSpec, spec: ShardTensorSpec) -> ShardTensor:
-        ctx.regions = regions
+        ctx.regions, ctx.spec = regions, spec
         with local_work():
             return assemble(move_back(local.detach(), regions, spec), spec)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         return _ToRegions.apply(grad, ctx.regions), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+        return _FromRegions.apply(tangent, ctx.regions, ctx.spec)
 
 
 def fetch_regions(tensor: Tensor, regions: ShardTensorSpec) -> Tensor:

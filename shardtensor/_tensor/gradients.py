@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +16,20 @@ from shardtensor import _torch
 from shardtensor._base import context as _context
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor.lineage import lineage_of
 from shardtensor._tensor.tensor import ShardTensor, implementation
 from shardtensor._torch import autograd, wrappers
 
-#: Takes a plain leaf and its unfinished gradient. Returns what autograd should accumulate, or None to decline.
-Reducer = Callable[[Tensor, ShardTensor], Tensor | None]
+
+class Reducer(Protocol):
+    """Completes one plain leaf's gradient over the mesh."""
+
+    def put_off(self, leaf: Tensor, grad: ShardTensor) -> Tensor | None:
+        """Take an unfinished gradient. Returns what autograd should accumulate, or None to decline."""
+
+    def equalise(self, leaf: Tensor, grad: Tensor, spec: ShardTensorSpec | None, is_observed: bool) -> Tensor:
+        """See a finished gradient, which had this layout or was plain, on its way to ``grad`` and the user's hooks."""
+
 
 #: Each gives the reducer for a leaf, when the leaf is first seen. The training layer registers them.
 reducer_factories: list[Callable[[Tensor], Reducer]] = []
@@ -45,7 +54,7 @@ class _Conform(_Hook):
 
     def __init__(self, leaf: ShardTensor) -> None:
         super().__init__()
-        self._spec = leaf.spec.summed
+        self._spec, self._lineage = leaf.spec.summed, hash((lineage_of(leaf._shards),))
 
     def __call__(self, grad: Tensor | None) -> Tensor | None:
         if grad is None:
@@ -53,6 +62,7 @@ class _Conform(_Hook):
         conformed = implementation.reshard(grad, self._spec)
         if conformed._shards.is_lazy:  # It would keep activations alive until the optimiser reads it.
             conformed._shards.read()
+        conformed._shards.root.lineage = self._lineage
         return None if conformed is grad else conformed
 
 
@@ -64,15 +74,18 @@ class _FinishLeaf(_Hook):
         self._reducers = [make(leaf) for make in reducer_factories]
 
     def __call__(self, grad: Tensor | None) -> Tensor | None:
-        if not isinstance(grad, ShardTensor):
-            return None
         node = autograd.current_node()
-        if _can_wait(grad) and _only_accumulates(node):
+        if isinstance(grad, ShardTensor) and _can_wait(grad) and _only_accumulates(node):
             with _context.local_work(), _torch.no_function_handlers():
                 for reducer in self._reducers:
-                    if (accumulated := reducer(node.variable, grad)) is not None:
+                    if (accumulated := reducer.put_off(node.variable, grad)) is not None:
                         return accumulated
-        return grad.full_tensor()
+        finished = grad.full_tensor() if isinstance(grad, ShardTensor) else grad
+        if finished is not None and _context.defers_sums() and hasattr(node, "variable") and autograd.will_run(node):
+            spec = grad._shards.spec if isinstance(grad, ShardTensor) else None
+            for reducer in self._reducers:
+                finished = reducer.equalise(node.variable, finished, spec, not _only_accumulates(node))
+        return None if finished is grad else finished
 
 
 class _FinishResult(_Hook):

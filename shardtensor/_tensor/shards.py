@@ -76,6 +76,10 @@ class Shards:
     is_exposed = False
     #: Whether it was made from plain tensors alone, and is sharded only because a block chose so.
     is_born = False
+    #: A hash of the calls that made it, equal on all ranks. It is 0 until the call that makes it returns.
+    lineage = 0
+    #: Whether it is a scalar made with plain values that the ranks have not compared.
+    is_unchecked = False
     is_indirect = False
     _is_borrowed = False
     _node: Node | None = None

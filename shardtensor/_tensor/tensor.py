@@ -15,6 +15,7 @@ from shardtensor._base.errors import ShardingError
 from shardtensor._layout.placements import Sizes
 from shardtensor._layout.spec import Interleaved, ShardTensorSpec
 from shardtensor._tensor.checkpointing import Tiles
+from shardtensor._tensor.lineage import as_step
 from shardtensor._tensor.shards import Shards
 from shardtensor._torch.compiling import never_compiled
 
@@ -103,7 +104,7 @@ class ShardTensor(Tiles, Tensor):
     @never_compiled
     def to_dtensor(self) -> DTensor:
         """The same values as a DTensor, moved to ``torch.chunk`` cuts if need be. Differentiable."""
-        return implementation.to_dtensor(self)
+        return as_step("to_dtensor", (self,), {}, implementation.to_dtensor, self)
 
     @never_compiled
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
@@ -112,12 +113,12 @@ class ShardTensor(Tiles, Tensor):
         The gradient is taken to be laid out as this tensor is. If replicas use their shards in
         different ways, so that their gradients must be added, say ``Partial()`` in ``grad_placements``.
         """
-        return implementation.to_local(self, grad_placements)
+        return as_step("to_local", (self,), {}, implementation.to_local, self, grad_placements)
 
     @never_compiled
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """A plain copy of the whole tensor, on every rank. Differentiable."""
-        return implementation.full_tensor(self, grad_placements)
+        return as_step("full_tensor", (self,), {}, implementation.full_tensor, self, grad_placements)
 
     @never_compiled
     def redistribute(
@@ -127,7 +128,7 @@ class ShardTensor(Tiles, Tensor):
 
         ``sizes`` picks the cuts as in :func:`scatter_tensor`. The default is balanced.
         """
-        return implementation.redistribute(self, mesh, placements, sizes)
+        return as_step("redistribute", (self,), {}, implementation.redistribute, self, mesh, placements, sizes)
 
     # Models ask for these all the time, and torch would route each question through __torch_function__.
     shape = property(lambda self: torch.Size(self._shards.spec.shape))
@@ -190,7 +191,8 @@ class ShardTensor(Tiles, Tensor):
     @classmethod
     @never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return implementation.dispatch_function(func, types, args, kwargs or {})
+        kwargs = kwargs or {}
+        return as_step(func, args, kwargs, implementation.dispatch_function, func, types, args, kwargs)
 
     @classmethod
     @never_compiled

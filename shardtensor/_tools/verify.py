@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardtensor._base import random_state
 from shardtensor._base.trees import map_leaves, named_tensors
 from shardtensor._domain.block import domain_parallel
 from shardtensor._domain.scatter import materialize, scatter_sample
@@ -122,17 +123,21 @@ class _Job(NamedTuple):
             lambda _, leaf: leaf.detach().requires_grad_(leaf.requires_grad) if isinstance(leaf, Tensor) else leaf,
             materialize(samples[1]),
         )
-        devices = [] if grid.device.type == "cpu" else [grid.device]
-        with torch.random.fork_rng(devices, device_type=grid.device.type if devices else "cuda"):
+        state = random_state.capture(grid.device)
+        grid.ledger.takes_operands = False
+        try:
             expected = self._run(models[1], plain, record)
             with domain_parallel(grid.mesh, serial_rng=True):
                 return self._run(prepare(models[0], grid.mesh), samples[0], record), expected
+        finally:
+            grid.ledger.takes_operands = True
+            random_state.restore(state, grid.device)
 
     def _run(self, model: nn.Module, sample: Any, record: bool) -> _Run:
         leaves = {f"input {name}": tensor for name, tensor in named_tensors(sample).items()}
         leaves |= {f"parameter {name}": parameter for name, parameter in model.named_parameters()}
         recording = Recording(model, leaves)
-        torch.manual_seed(0)
+        random_state.seed_all(0, 0)
         with torch.set_grad_enabled(self.backward), recording.running() if record else nullcontext():
             result = self.step(model, sample)
         values = {name: copy_of(output) for name, output in named_tensors(result).items()}

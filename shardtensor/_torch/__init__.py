@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -39,6 +40,48 @@ def copy_geometry(wrapper: Tensor, source: Tensor) -> None:
 def all_to_all(buffer: Tensor, received: Sequence[int], sent: Sequence[int], group: dist.ProcessGroup) -> Tensor:
     """Start the collective. Its result must go through ``wait``."""
     return torch.ops._c10d_functional.all_to_all_single(buffer, received, sent, group.group_name)
+
+
+def all_gather(row: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Every rank's row. On an accelerator the stream waits for them, and the host does not."""
+    return wait(torch.ops._c10d_functional.all_gather_into_tensor(row[None], group.size(), group.group_name))
+
+
+class unobserved:
+    """A scope for work on plain tensors that no mode, transform, autocast or autograd sees."""
+
+    __slots__ = ("_handlers", "_keys")
+
+    def __enter__(self) -> None:
+        self._handlers, self._keys = no_function_handlers(), torch._C._ExcludeDispatchKeyGuard(_OBSERVERS)
+        self._handlers.__enter__()
+        self._keys.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._keys.__exit__(*error)
+        self._handlers.__exit__(*error)
+
+
+_OBSERVERS = functools.reduce(
+    torch._C.DispatchKeySet.add,
+    (
+        *(DispatchKey.PythonTLSSnapshot, DispatchKey.PythonDispatcher, DispatchKey.AutogradFunctionality),
+        *(DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA, DispatchKey.AutocastXPU),
+        *(DispatchKey.FuncTorchDynamicLayerFrontMode, DispatchKey.FuncTorchDynamicLayerBackMode),
+    ),
+    torch._C.DispatchKeySet(DispatchKey.Python),
+)
+
+
+def allows_tf32() -> bool:
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
+def is_transformed(tensors: Sequence[Tensor]) -> bool:
+    """Whether a ``torch.func`` transform is running, or one of the tensors has a forward-mode tangent."""
+    if torch._C._are_functorch_transforms_active():
+        return True
+    return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
 
 
 def wait(incoming: Tensor) -> Tensor:

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 _SEEN = "shardtensor_seen"
+_GRAD: Any = Tensor.grad
+
+#: Whether a ``torch.func`` transform is running, and a scope in which none is.
+in_transform = torch._C._are_functorch_transforms_active
+outside_transforms = temporarily_clear_interpreter_stack
 
 
 def backward_pass() -> int:
@@ -50,6 +57,32 @@ def node_has_hooks(node: Any) -> bool:
 
 def has_accumulation_hooks(leaf: Tensor) -> bool:
     return bool(leaf._post_accumulate_grad_hooks)
+
+
+class GradientReads:
+    """While one of these is alive, Python code that reads any tensor's ``grad`` calls its function first."""
+
+    _open: ClassVar[list[weakref.ref[GradientReads]]] = []
+
+    def __init__(self, before_read: Callable[[Tensor], None]) -> None:
+        self._before_read = before_read
+        self._open.append(reference := weakref.ref(self))
+        weakref.finalize(self, self._close, reference)
+        if len(self._open) == 1:
+            Tensor.grad = property(self._read, _GRAD.__set__, _GRAD.__delete__)  # type: ignore[assignment]
+
+    @classmethod
+    def _close(cls, reference: weakref.ref[GradientReads]) -> None:
+        cls._open.remove(reference)
+        if not cls._open:
+            del Tensor.grad
+
+    @classmethod
+    def _read(cls, tensor: Tensor) -> Tensor | None:
+        for reference in cls._open[:]:
+            if reads := reference():
+                reads._before_read(tensor)
+        return _GRAD.__get__(tensor)
 
 
 def version(tensor: Tensor) -> int:

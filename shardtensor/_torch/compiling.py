@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
@@ -83,6 +84,19 @@ def keep_whole_under_ddp(tensor_type: type) -> None:
     wrapt.register_post_import_hook(
         lambda module: wrapt.wrap_function_wrapper(module, "DDPOptimizer.compile_fn", compile_whole),
         "torch._dynamo.backends.distributed",
+    )
+
+
+def around_graphs(run: Callable[[Callable[[list[Any]], Any], list[Any]], Any]) -> None:
+    """Make each compiled graph that takes a tensor subclass run as ``run(graph, inputs)``."""
+
+    def post_compile(original: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        graph = original(*args, **kwargs)
+        return graph if graph is args[0] else functools.wraps(graph)(lambda inputs: run(graph, inputs))
+
+    wrapt.register_post_import_hook(
+        lambda module: wrapt.wrap_function_wrapper(module, "AOTDispatchSubclassWrapper.post_compile", post_compile),
+        "torch._functorch._aot_autograd.runtime_wrappers",
     )
 
 

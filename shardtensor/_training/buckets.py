@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shardtensor._base.context import local_work
+from shardtensor._base.context import local_work, thread
 from shardtensor._communication.movement import start_sum
 from shardtensor._layout.grid import Grid
 from shardtensor._tensor.tensor import ShardTensor
@@ -55,6 +55,17 @@ def add_waiting() -> None:
         buckets.take_waiting(0)
 
 
+def finish_all() -> None:
+    """Complete every gradient that has been put off, as something is about to read it."""
+    for _, buckets in sorted(_running.items()):
+        buckets.finish()
+
+
+def _before_read(tensor: Tensor) -> None:
+    if not thread.working_locally and any(id(tensor) in buckets.unfinished for buckets in _running.values()):
+        finish_all()
+
+
 class _Buckets:
     """One bucket travels while the next ones fill. Every rank adds the same leaves in the same order."""
 
@@ -63,11 +74,17 @@ class _Buckets:
         self._filling: dict[tuple[Grid, torch.dtype, torch.device], list[tuple[Tensor, Tensor]]] = {}
         self._bytes = self._age = 0
         self._travelling: list[tuple[list[Tensor], Callable[[], Tensor]]] = []
+        #: The ids of the leaves whose ``grad`` lacks a term. A hook that reads one must get all of it.
+        self.unfinished: set[int] = set()
+        self._reads: autograd.GradientReads | None = None
 
     def wait(self, leaf: Tensor, grad: ShardTensor, is_share: bool) -> None:
         self._age += 1
         if self._age > _TRAVEL_TIME:
             self._receive()
+        if not is_share:
+            self.unfinished.add(id(leaf))
+            self._reads = self._reads or autograd.GradientReads(_before_read)
         if grad._shards.is_lazy:
             is_large = sum(each.nbytes for _, each, _ in self._waiting) > 2 * BUCKET_BYTES
             self.take_waiting(_SHORT_WAIT if is_large else _LONG_WAIT)
@@ -93,6 +110,7 @@ class _Buckets:
             self._send()
 
     def finish(self) -> None:
+        self.unfinished, self._reads = set(), None
         self.take_waiting(0)
         with local_work(), torch.no_grad():
             self._send()

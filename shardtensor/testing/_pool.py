@@ -26,6 +26,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardtensor._base.random_state import seed_all
 from shardtensor._base.trees import leaves
 from shardtensor._job.local_ranks import LocalRanks
+from shardtensor._layout.grid import forget_plain_operands
 from shardtensor.testing._compare import Sharded, assert_matches_serial
 
 #: Seconds that the other ranks get to finish once one has failed.
@@ -47,6 +48,7 @@ def _serve(size: int, rank: int, folder: str, pipe: Connection) -> None:
             meshes[shape] = DeviceMesh("cpu", ranks, mesh_dim_names=("row", "col", "depth")[: len(shape)])
             dist.new_group(ranks.flatten().tolist())
         seed_all(seed, rank + 1)
+        forget_plain_operands()  # One test's must not fail the next.
         try:
             answer = pickle.dumps((True, pickle.loads(job)(meshes[shape]) if rank < math.prod(shape) else None))
         except BaseException:

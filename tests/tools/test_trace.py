@@ -93,9 +93,9 @@ def test_collectives_have_named_ranges_in_the_profiler(ranks):
             x.sum()  # profiled
         return sorted(event.name for event in profiler.events() if event.name.startswith("shardtensor::"))
 
-    send, wait = ranks.run(body, (2,))[0]
+    check, send, wait = ranks.run(body, (2,))[0]
     assert send.startswith("shardtensor::send sum at ") and send.endswith(marked("profiled"))
-    assert wait == send.replace("send", "wait")
+    assert (check, wait) == (send.replace("send", "check"), send.replace("send", "wait"))
 
 
 TILED = """\

@@ -81,8 +81,9 @@ def test_prepare_may_come_before_or_after_the_wrapper(ranks, wrapper, prepare_fi
     def body(mesh):
         job, model = Job(mesh), build(WithKernel)
         model = WRAPPERS[wrapper](st.prepare(model, job.domain) if prepare_first else model, job)
+        inputs = sample(job.replica)
         with st.domain_parallel(job.domain):
-            backward(model if prepare_first else st.prepare(model, job.domain), job)
+            (model if prepare_first else st.prepare(model, job.domain))(**job.scatter(inputs)).backward()
         assert_same_weights(model, gradients_of([0, 1], build(WithKernel)), gradients=True)
 
     ranks.run(body, (2, 2))

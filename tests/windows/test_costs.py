@@ -14,6 +14,7 @@ from tests.samples import collectives, randn, scattered
 def test_a_3x3_convolution_sends_one_row_and_its_backward_two_more_and_the_weights(ranks):
     def body(mesh):
         x, layer = scattered(mesh, 1, 8, 33, 20, dims=(2,)).requires_grad_(), nn.Conv2d(8, 16, 3, padding=1, bias=False)
+        st.prepare(layer, mesh)
         with collectives() as forward:
             y = layer(x)
         with collectives() as backward:

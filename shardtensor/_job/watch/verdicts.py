@@ -11,7 +11,6 @@ from shardtensor._job.watch.statements import FINISHED, RAISED, Statement, Wait
 
 DEAD, STOPPED, SILENT = "died", "been stopped by a signal", "not answered"
 
-_DEBUG = "To find the first collective at which they part, set SHARDTENSOR_DEBUG=1."
 _REMEDIES = {
     DEAD: "Look at the exit status: signal 9 usually means that the machine ran out of memory. "
     "After signal 6, set SHARDTENSOR_DEBUG=1 to see whether the ranks ran different collectives.",
@@ -36,7 +35,7 @@ def judge(statements: Mapping[int, Statement], absent: Mapping[int, str]) -> str
 
     for wait in {wait.group: wait for wait in waits.values()}.values():
         if sites := _parting(wait, statements):
-            return f"The ranks have taken different branches\n{who_is_where(sites)}{SAME_OPS} {_DEBUG}"
+            return f"The ranks have taken different branches\n{who_is_where(sites)}{SAME_OPS}"
 
     late = {
         rank
