@@ -189,6 +189,9 @@ class Shards:
         view.is_indirect = self.is_indirect or bool(step.undo) or not same_shards(self.spec, step.needs)
         can_follow = step.change and not view.is_indirect and self._distance is not None and step.spec.largest_shard
         view._distance = self._distance + 1 if can_follow and self._distance < _LONGEST_CHAIN else None  # type: ignore[operator]
+        if self.is_lazy and not view.is_indirect and self._distance in (None, _LONGEST_CHAIN):
+            self.root.read()  # A longer chain of views would be too deep to follow.
+            self.read()
         view._take_from_parent()
         if view._local is None and is_recording() and not self.is_lazy:
             view.lend()  # If the view is an output, the compiler asks for it only after backward, which is too late.

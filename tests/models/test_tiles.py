@@ -10,8 +10,8 @@ LIMITS = [
     ("Boltz-2 trunk", (2, 2), 5),
     ("OpenFold3 trunk", (2, 2), 5),
     ("Protenix trunk", (2, 2), 5),
-    ("Whole ESMFold2 fold", (2, 2), 10),
     ("Training ESMFold2's trunk", (2, 2), 22),
+    pytest.param("Whole ESMFold2 fold", (2, 2), 10, marks=pytest.mark.sweep),
     pytest.param("Training Boltz-2's trunk", (2, 2), 24, marks=pytest.mark.sweep),
 ]
 

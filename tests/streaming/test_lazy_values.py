@@ -146,7 +146,7 @@ def test_a_late_error_names_the_line_that_made_the_value(ranks):
             made._shards.node().function = lambda _: 1 / 0  # As when memory runs out.
             with pytest.raises(ZeroDivisionError) as caught:
                 (made + 1).to_local()
-        assert f"{__file__}:{line}" in caught.value.__notes__[0]
+        assert f"{sys._getframe().f_code.co_filename}:{line}" in caught.value.__notes__[0]
 
     ranks.run(body, (2,))
 
