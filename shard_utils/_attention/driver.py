@@ -90,6 +90,7 @@ class Job(NamedTuple):
         if any(form.needs_grad) and self.tiling.gives_statistics:
             results += [Result(_rows(target, len(order) - 1), range(len(order) - 1), form.wide) for _ in "pt"]
         for work, _ in self._stages(seed, tensors, ()):
+            results[0].land()
             for result, block in zip(results, work.forward(order), strict=False):
                 result.add(block, _rows(work.plan.out, block.ndim))
             del work, block

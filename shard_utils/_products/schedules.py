@@ -1,7 +1,7 @@
 """Choosing how to compute a product of two tensors: which label each mesh axis cuts while the ranks multiply.
 
 Cutting the channels of a triangle product gives the all-to-all schedule, cutting its rows and
-columns gives SUMMA, and cutting the summed dim gives a sum over ranks. The cheapest in bytes wins.
+columns gives SUMMA, and cutting the summed dim gives a sum over ranks. The cheapest in bytes sent and held wins.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from shard_utils._products.stages import stages_for
+from shardtensor._base.context import defers_sums
 from shardtensor._communication.movement import traffic
 from shardtensor._dispatch.layouts import Operand, choose_cuts, spec_for
 from shardtensor._layout.block import domain_for
@@ -27,6 +28,8 @@ OPERATIONS_PER_ELEMENT = 4096
 #: No working set is streamed to get it below this many elements.
 SMALLEST_BUDGET = 2**14
 
+#: In a large product, what holding an element costs beside receiving one. Memory is what bounds the input.
+_COST_OF_HOLDING = 0.6
 #: Every stage computes its operands' common steps again, so it takes at least this many channels, unless it would
 #: then have more than this many elements.
 THINNEST, _LARGE_STAGE = 16, 2**22
@@ -101,7 +104,7 @@ def term_spec(spec: ShardTensorSpec, labels: str, cuts: Cuts) -> ShardTensorSpec
 
 def schedule(product: Product, left: ShardTensorSpec, right: ShardTensorSpec, like: ShardTensorSpec | None) -> Schedule:
     forced = _forced[-1] if _forced else None
-    return _schedule(product, left.summed, right.summed, like, forced)
+    return _schedule(product, left.summed, right.summed, like, forced, defers_sums())
 
 
 @cached_plan
@@ -111,6 +114,7 @@ def _schedule(
     right: ShardTensorSpec,
     like: ShardTensorSpec | None,
     forced: str | None,
+    in_backward: bool,
 ) -> Schedule:
     grid = left.grid
     lengths = dict(zip(product.left + product.right, left.shape + right.shape, strict=True))
@@ -125,10 +129,14 @@ def _schedule(
     def moved(plan: Schedule) -> int:
         return traffic(left, plan.left) + traffic(right, plan.right)
 
+    # Backward's peak comes from the activations, and it sends the most.
+    saves_memory = stages_for(max(left.largest_shard, right.largest_shard)) > 1 and not in_backward
+
     def cost(cuts: Cuts) -> float:
         plan = working(cuts)
         operations = math.prod(max(cuts[label].lengths) if label in cuts else n for label, n in lengths.items())
-        return moved(plan) + traffic(plan.out, target) + operations / OPERATIONS_PER_ELEMENT
+        held = sum(spec.largest_shard for spec in (plan.left, plan.right, plan.out)) if saves_memory else 0
+        return moved(plan) + traffic(plan.out, target) + _COST_OF_HOLDING * held + operations / OPERATIONS_PER_ELEMENT
 
     largest, other = sorted(operands, key=lambda operand: -operand.stored)
     plan = working(joined_cuts(largest.cuts, other.cuts, wanted))
