@@ -19,10 +19,13 @@ from shardtensor._base.context import local_work
 from shardtensor._base.trees import map_leaves
 from shardtensor._domain.scatter import from_root
 from shardtensor._layout.grid import Grid
+from shardtensor._torch.mesh_groups import mesh_axes
 from shardtensor._training.replicas import grid_of_group
 from shardtensor.checkpoint import _folder
 from shardtensor.checkpoint._entries import Entry, entries_of, name_of, split
 from shardtensor.checkpoint._folder import CheckpointError
+from shardtensor.checkpoint._own_values import RANKS, Differences, differences, fingerprints, is_plain, own_name
+from shardtensor.checkpoint._random import RandomState
 from shardtensor.checkpoint._reader import Planner, Reader
 
 T = TypeVar("T")
@@ -40,6 +43,11 @@ class _Ranks:
             accelerator = torch.accelerator.current_accelerator(check_available=True)
             on_host = accelerator is None or "gloo" in dist.get_backend()
             self.grid = grid_of_group(dist.group.WORLD, "cpu" if on_host else accelerator.type)  # type: ignore
+        self.rank = self.grid.rank if self.grid else 0
+
+    def layout(self) -> tuple[Any, ...]:
+        """What must be as it was, for a rank to play the part that it did. Else a domain might mix replicas' values."""
+        return (self.grid.size, self.on_first(mesh_axes)) if self.grid else (1, [])
 
     def agree(self, work: Callable[[], T]) -> T:
         return self.grid.agree(work) if self.grid else work()
@@ -69,14 +77,15 @@ def save(path: str | os.PathLike[str], state: Mapping[str, Any], *, mesh: Device
 
     Args:
         state: Under string keys: modules, optimisers, other objects with ``state_dict`` and ``load_state_dict``,
-            tensors (plain, DTensors or ShardTensors), picklable values, and trees of all these. Of what several
-            ranks hold, the first one's copy is saved.
+            tensors (plain, DTensors or ShardTensors), picklable values, and trees of all these. What is equal on
+            all ranks is saved once, and what differs is saved for each.
         mesh: The ranks that call this, by default all. Pass the domain to save one replica's own outputs.
     """
     ranks, path = _Ranks(mesh), Path(path)
     with _plain_errors(f"Saving {path}"):
         trees = {key: entry.tree() for key, entry in ranks.agree(lambda: entries_of(state)).items()}
         items = ranks.agree(lambda: _items(trees))
+        items |= _own_items(ranks, state, items)
         name = ranks.on_first(lambda: _folder.begin(path))
         ranks.agree(lambda: _require_shared(path / name))
         dcp.save(
@@ -98,6 +107,21 @@ def _items(trees: Mapping[str, Any]) -> dict[str, Any]:
             raise CheckpointError(f"Two tensors have the dotted name {twice[0]!r}. Rename one.")
         items |= {name: tensor for name, (_, tensor) in tensors.items()}
     return items
+
+
+def _own_items(ranks: _Ranks, state: Mapping[str, Any], items: Mapping[str, Any]) -> dict[str, Any]:
+    """The items that keep what this rank holds and the first does not."""
+    if not ranks.grid or ranks.grid.size == 1:
+        return {}
+    # A RandomState gathers the replicas itself, and gives a whole domain one state.
+    outlines = {key: each for key, each in items[_OUTLINES].items() if not isinstance(state[key], RandomState)}
+    prints = ranks.agree(lambda: fingerprints(outlines, items))
+    ours = differences(prints, ranks.on_first(lambda: prints))
+    everyone = [tuple(theirs) for theirs in ranks.grid.all_objects(ours)]
+    if not any(map(any, everyone)):
+        return {}
+    own = {name: items[name] for name in ours.tensors} | {_OUTLINES: {key: outlines[key] for key in ours.outlines}}
+    return {own_name(ranks.rank, name): item for name, item in own.items()} | {RANKS: (ranks.layout(), everyone)}
 
 
 def _require_shared(folder: Path) -> None:
@@ -143,10 +167,16 @@ def load(
     reader = ranks.agree(lambda: Reader(Path(path)))
     outlines = ranks.agree(lambda: _outlines(reader))
     with local_work():
+        own_outlines, own_tensors = _own_values(ranks, reader, list(outlines if state is None else state))
+        outlines |= own_outlines
         entries = ranks.agree(lambda: entries_of(dict.fromkeys(outlines) if state is None else state))
         present = {key: entry.tree() for key, entry in entries.items()}
         items: dict[str, Tensor] = {}
         trees = ranks.agree(lambda: {key: _room(key, entries[key], present[key], outlines, items) for key in entries})
+        items = {
+            own_name(ranks.rank, name) if name in own_tensors and is_plain(item) else name: item
+            for name, item in items.items()
+        }
         ranks.agree(lambda: _check_items(reader, items))  # Damage that one rank finds must stop all from loading.
         ranks.agree(lambda: read_items(reader, items))
         return {key: entry.restore(trees[key]) for key, entry in entries.items()}
@@ -156,6 +186,25 @@ def _outlines(reader: Reader) -> dict[str, Any]:
     if _OUTLINES not in reader.index.state_dict_metadata:
         raise CheckpointError(f"{reader.path} was not written by shardtensor.checkpoint.save. Load it with dcp.load.")
     return read_items(reader, {_OUTLINES: None})[_OUTLINES]
+
+
+def _own_values(ranks: _Ranks, reader: Reader, keys: list[Any]) -> tuple[dict[str, Any], set[str]]:
+    """The outlines that this rank saved for itself, and the names of such tensors."""
+    if RANKS not in reader.index.state_dict_metadata:
+        return {}, set()
+    layout, everyone = ranks.agree(lambda: read_items(reader, {RANKS: None})[RANKS])
+    if layout == ranks.layout():
+        name = own_name(ranks.rank, _OUTLINES)
+        outlines = ranks.agree(lambda: read_items(reader, {name: None})[name])
+        return outlines, set(Differences(*everyone[ranks.rank]).tensors)
+    names = {name for theirs in everyone for kind in theirs for name in kind}
+    if asked := sorted(name for name in names if any(f"{name}.".startswith(f"{key}.") for key in keys)):
+        warnings.warn(
+            f"The {layout[0]} ranks that saved {reader.path} held different values of {asked[:10]}. These ranks are "
+            "laid out otherwise, so all get the first one's. Load on the same meshes to give each rank its own.",
+            stacklevel=3,
+        )
+    return {}, set()
 
 
 def _room(key: str, entry: Entry, present: Any, outlines: Mapping[str, Any], items: dict[str, Tensor]) -> Any:
