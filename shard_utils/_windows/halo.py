@@ -4,25 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from shard_utils._windows.filters import pad_along
+from shard_utils._windows.rims import as_rim
 from shard_utils._windows.sliding import clamped
 from shardtensor._base.context import local_kernel
 from shardtensor._layout.cuts import Cut
 from shardtensor._tensor.conversion import fetch_regions
 from shardtensor._tensor.tensor import ShardTensor
+from shardtensor._torch import wrappers
 
 _MODES = {"constant": None, "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
+@wrappers.not_compiled
 def halo_exchange(
     tensor: ShardTensor, widths: Mapping[int, int | tuple[int, int]], mode: str = "constant", value: float = 0.0
 ) -> Tensor:
     """This rank's piece with a rim of its neighbours' values, corners included, as a plain tensor. Differentiable.
 
     A halo may be wider than the neighbours' pieces. An empty piece gets its rim too.
+    Backward raises if it needs the gradient of a plain weight that was used on the result.
 
     Args:
         widths: For each dim to extend, the width of the halo, or its widths before and after.
@@ -46,7 +51,9 @@ def halo_exchange(
             margins[dim] = max(-start, 0), max(stop - source.shape[dim], 0)
     local = fetch_regions(source, source.spec.summed.with_parts(parts))  # type: ignore[attr-defined]
     with local_kernel():
-        return F.pad(local, [n for dim in reversed(range(tensor.ndim)) for n in margins[dim]], value=value)
+        rim = F.pad(local, [n for dim in reversed(range(tensor.ndim)) for n in margins[dim]], value=value)
+    is_part = any(spec.grid.shape[axis] > 1 for axis in spec.cut_axes)
+    return as_rim(rim) if is_part and torch.is_grad_enabled() else rim
 
 
 def _checked(tensor: ShardTensor, widths: Mapping[int, int | tuple[int, int]], mode: str) -> dict[int, tuple[int, int]]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import Partial, Replicate
 
 import shardtensor as st
 from shard_utils import halo_exchange
@@ -26,6 +27,49 @@ def test_a_stencil_on_exchanged_halos_matches_serial(ranks, mode):
         return st.ShardTensor.from_local(result, u.device_mesh, u.placements) if is_sharded else result
 
     ranks.assert_matches_serial(stencil, image(), stays_sharded=True)
+
+
+def test_a_weight_on_a_halo_gets_its_whole_gradient_or_an_error(ranks):
+    whole, taps = randn(7), randn(2)
+    weight = taps.clone().requires_grad_()
+    expected = torch.autograd.grad((whole.roll(1) * weight[0] + whole * weight[1]).square().sum(), weight)[0]
+
+    def body(mesh):
+        u, weight = line(whole, 0, 4, 0, 3).on(mesh), taps.clone().requires_grad_()
+
+        def loss(stencil, weight):
+            local = stencil(halo_exchange(u, {0: (1, 0)}, "circular"), weight)
+            return st.ShardTensor.from_local(local, mesh, u.placements).square().sum()
+
+        stencils = [
+            lambda rim, w: rim[:-1] * w[0] + rim[1:] * w[1],
+            lambda rim, w: torch.stack([rim[:-1], rim[1:]], 1).matmul(other=w),
+            lambda rim, w: w[0].repeat(len(rim) - 1).mul_(rim[:-1]) + rim[1:] * w[1].detach(),
+        ]
+        for stencil in stencils:
+            with pytest.raises(st.ShardingError, match=r"(?s)only a part of its gradient.*test_edges\.py"):
+                torch.autograd.grad(loss(stencil, weight), weight)
+        summed = st.ShardTensor.from_local(weight, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+        loss(stencils[0], summed).backward()
+        torch.testing.assert_close(weight.grad, expected)
+        # The input's gradient alone is whole.
+        u, plain = u.detach().requires_grad_(), whole.clone().requires_grad_()
+        (plain.roll(1) * taps[0] + plain * taps[1]).square().sum().backward()
+        torch.testing.assert_close(torch.autograd.grad(loss(stencils[0], weight), u)[0].full_tensor(), plain.grad)
+
+    ranks.run(body, (3,))
+
+
+def test_a_stencil_on_a_halo_compiles_into_one_graph(ranks):
+    def stencil(u):
+        if not isinstance(u, st.ShardTensor):
+            return u.roll(1) * u
+        compiled = torch.compile(lambda rim: rim[:-1] * rim[1:], backend="aot_eager", fullgraph=True)
+        return st.ShardTensor.from_local(
+            compiled(halo_exchange(u, {0: (1, 0)}, "circular")), u.device_mesh, u.placements
+        )
+
+    ranks.assert_matches_serial(stencil, line(randn(7), 0, 4, 3))
 
 
 def test_bad_halos_are_refused(ranks):
