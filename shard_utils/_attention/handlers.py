@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shard_utils._attention import encoder as _encoder  # noqa: F401
 from shard_utils._attention.driver import attend
 from shard_utils._kernels.attention import Attention, Bias, Mask
 from shard_utils._kernels.plain import needing_grad
@@ -151,12 +152,6 @@ def _attention(
     return result.contiguous()
 
 
-def _is_left_aligned(_: Tensor, is_real: Tensor) -> bool:
-    """``nn.TransformerEncoder`` asks this of its padding, passing the whole sequence, before it sees a subclass."""
-    return bool((is_real[:, 1:] <= is_real[:, :-1]).all())
-
-
-ShardTensor.register_dispatch_handler(torch.ops.aten._nested_tensor_from_mask_left_aligned.default, _is_left_aligned)
 ShardTensor.register_function_handler(
     F.scaled_dot_product_attention, lambda _, __, args, kwargs: _attention(*args, **kwargs)
 )

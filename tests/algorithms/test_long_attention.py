@@ -179,10 +179,26 @@ def test_torchs_transformer_encoder_on_a_sharded_sequence(ranks, training):
         with torch.set_grad_enabled(training):
             with st.domain_parallel(mesh, strict=True), meter() as reading:
                 result = layer(given[0], src_key_padding_mask=given[1])
-            torch.testing.assert_close(result.full_tensor()[~padding], layer(x, src_key_padding_mask=padding)[~padding])
+            torch.testing.assert_close(result.full_tensor(), layer(x, src_key_padding_mask=padding))
         return reading.largest / x.nbytes
 
     assert max(ranks.run(body, (3,))) < 1.1  # A rank's third of the queries, keys and values, which are made together.
+
+
+def test_torchs_transformer_encoder_at_padded_positions(ranks):
+    def body(mesh):
+        torch.manual_seed(0)
+        norm, x = nn.LayerNorm(8), torch.randn(3, 7, 8)
+        nn.init.normal_(norm.bias)
+        encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2, norm).eval()
+        at_end = torch.arange(7) >= torch.tensor([[7], [4], [1]])
+        sharded = line(x, 1, 4, 0, 3).on(mesh)
+        for padding, has_grad in [(at_end, False), (at_end, True), (at_end.flip(1), False)]:
+            with torch.set_grad_enabled(has_grad):
+                result, expected = (encoder(each, src_key_padding_mask=padding) for each in (sharded, x))
+            torch.testing.assert_close(result.full_tensor(), expected)
+
+    ranks.run(body, (3,))
 
 
 @pytest.mark.parametrize("corner", ["causal_upper_left", "causal_lower_right"])

@@ -106,3 +106,18 @@ def test_the_callers_seed_decides_each_ranks_own_draws(ranks):
 
     first, other, again = draws(1), draws(2), draws(1)
     assert first == again and len({*first, *other}) == 6
+
+
+def test_an_op_with_a_rule_divides_by_the_length_of_the_whole_dim(ranks):
+    x = line(randn(7), 0, 4, 0, 3)
+
+    def body(mesh):
+        @torch.library.custom_op("tests::share", mutates_args=())
+        def share(x: torch.Tensor, length: int) -> torch.Tensor:
+            return x / length
+
+        share.register_fake(lambda x, length: torch.empty_like(x))
+        st.register_rule(share, "...->...")
+        assert_matches_serial(mesh, lambda x: share(x, len(x)), x, backward=False, strict=True)
+
+    ranks.run(body, (3,))

@@ -165,3 +165,27 @@ def test_the_gradient_of_a_mean_is_never_whole(ranks):
         return reading.largest / z.nbytes
 
     assert max(ranks.run(body, (2, 2))) <= 0.26
+
+
+def test_a_weight_that_only_a_custom_function_sees_takes_the_right_step_without_prepare(ranks):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x * weight.exp()
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, weight = ctx.saved_tensors
+            return None, (grad * x * weight.exp()).sum(0)
+
+    def trained(x):
+        weight = nn.Parameter(torch.zeros(3, dtype=x.dtype))
+        optimiser = torch.optim.SGD([weight], lr=0.01, momentum=0.9)
+        for _ in range(2):
+            Scale.apply(x, weight).square().sum().backward()
+            optimiser.step()
+        return weight.detach()
+
+    x = line(randn(7, 3), 0, 4, 0, 3)
+    ranks.run(lambda mesh: assert_close(trained(x.on(mesh)), trained(x.whole)), (3,))
