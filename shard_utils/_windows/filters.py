@@ -19,6 +19,7 @@ from shardtensor._base.context import local_kernel
 from shardtensor._dispatch.layouts import resized
 from shardtensor._dispatch.registry import handler, has_own_backward, rule
 from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._tensor.gradients import watch
 from shardtensor._tensor.local import spec_of
 from shardtensor._tensor.tensor import ShardTensor
 
@@ -88,6 +89,7 @@ class _Filter(Function):
 def pad_along(x: ShardTensor, sides: Mapping[int, tuple[int, int]], mode: str) -> Tensor:
     """Pad any dims, in one of numpy's modes. Differentiable."""
     maps = {dim: _padding_taps(mode, x.shape[dim], *side) for dim, side in sides.items() if any(side)}
+    watch(x)
     return _Filter.apply(x, maps, x.spec.summed.ordered(maps)) if maps else x
 
 

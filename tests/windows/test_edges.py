@@ -47,7 +47,7 @@ def test_a_weight_on_a_halo_gets_its_whole_gradient_or_an_error(ranks):
             lambda rim, w: w[0].repeat(len(rim) - 1).mul_(rim[:-1]) + rim[1:] * w[1].detach(),
         ]
         for stencil in stencils:
-            with pytest.raises(st.ShardingError, match=r"(?s)only a part of its gradient.*test_edges\.py"):
+            with pytest.raises(st.ShardingError, match=r"only a part of its gradient\n  at .* in <lambda>"):
                 torch.autograd.grad(loss(stencil, weight), weight)
         summed = st.ShardTensor.from_local(weight, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
         loss(stencils[0], summed).backward()
