@@ -26,8 +26,12 @@ def test_the_page_on_plans():
 def test_the_pages_on_starting_a_job_and_on_debugging():
     def work():
         scope = run_page("debugging.md")
-        return run_page("launching.md")["meshes"].domain.shape, st.draw_layout(scope["pair"]), scope["report"].rows
+        return run_page("launching.md")["meshes"].domain.shape, st.draw_layout(scope["pair"]), str(scope["report"])
 
-    shape, picture, rows = st.launch(work, 4)[0]
-    assert shape == (2, 2) and picture in (DOCS / "debugging.md").read_text()
-    assert (rows[0].kind, rows[0].op) == ("gather", "histc")
+    shape, picture, report = st.launch(work, 4)[0]
+    page = (DOCS / "debugging.md").read_text()
+    assert shape == (2, 2) and picture in page
+    totals, header, first, *rest = report.splitlines()
+    assert re.search(re.sub(r"[\d.]+", r"[\\d.]+", totals), page) and re.search(" +".join(header.split()), page)
+    assert first.split()[:3:2] == ["gather", "histc"]
+    assert {row.split()[0] for row in rest} == {"stored", "collective"}
