@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import NamedTuple
 
@@ -49,6 +50,16 @@ class _Running(threading.local):
 
 
 running = _Running()
+
+
+@contextmanager
+def separate_step() -> Iterator[None]:
+    """Collectives on which the ranks agree whatever each was doing."""
+    outer, running.step = running.step, Step(0)
+    try:
+        yield
+    finally:
+        running.step = outer
 
 
 class Operand(NamedTuple):

@@ -77,6 +77,12 @@ def all_objects(grid: Ranks, ours: T) -> list[T]:
     return _run(site, "compare", _gather, grid, ours)
 
 
+def expect_domain(grid: Ranks | None) -> None:
+    """Forget the mesh of earlier work, some of whose ranks may have no part in what follows."""
+    global latest_domain
+    latest_domain = weakref.ref(grid) if grid else lambda: None
+
+
 def finish_block(grid: Ranks) -> None:
     """Raise on all ranks if any has left the others, or used other plain values, since they last communicated."""
     if grid.size > 1:
@@ -107,9 +113,8 @@ class BackwardPass(ledger.Step):
 
 
 def _is_first_of_step(grid: Ranks) -> bool:
-    global latest_domain
-    if step := ledger.running.step:
-        latest_domain = weakref.ref(grid)
+    if (step := ledger.running.step) and step.lineage:
+        expect_domain(grid)
     if _torch.in_backward():
         backward = BackwardPass.current()
         backward.has_communicated, step = True, step or backward

@@ -58,6 +58,7 @@ def _traits(func: Any) -> _Traits:
         name = getattr(func.__self__, "__name__", name)
     is_collective = "c10d" in f"{getattr(func, '__module__', '')} {getattr(func, 'namespace', '')}"
     uses_values = not (is_collective or name in _TAKE_NO_VALUES or name.endswith(("_as", "_type")))
+    uses_values &= not name.startswith("_fused_sgd")  # Its momentum starts uninitialised.
     writes = name == "__setitem__" or name in _WRITES or (name.endswith("_") and not name.endswith("__"))
     is_step = name not in _QUESTIONS and func not in _STARTS_BACKWARD
     return _Traits(name, _code(name), is_step, uses_values, writes and not is_collective, name in _READS)

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardtensor import _torch
 from shardtensor._base.context import local_work
+from shardtensor._collectives import transport
 from shardtensor._layout.grid import Grid
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import modules, wrappers
@@ -75,7 +77,14 @@ def adopt_all(before_forward: Callable[[nn.Module, Any], None]) -> None:
     for module in wrappers.fsdp_modules():
         if before_forward not in modules.hook_tables(module)[0].values():
             module.register_forward_pre_hook(before_forward)
+            module.register_forward_pre_hook(_before_forward)
             module.register_forward_hook(_after_forward)
+
+
+@wrappers.not_compiled
+def _before_forward(module: nn.Module, _: Any) -> None:
+    if wrappers.is_fsdp_root(module) and not _torch.in_backward():
+        transport.expect_domain(None)
 
 
 @wrappers.not_compiled

@@ -134,6 +134,7 @@ def prepare(module: M, mesh: DeviceMesh) -> M:
     """
     sync_module_over_mesh(module, mesh)
     adopt(module, Grid.of(mesh))
+    transport.expect_domain(Grid.of(mesh))
     set_up()
     watch_parameters(module)
     return module

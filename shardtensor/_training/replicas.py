@@ -19,6 +19,7 @@ from shardtensor import _torch
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
 from shardtensor._base.trees import leaves
+from shardtensor._collectives import ledger
 from shardtensor._communication.movement import from_first_rank, start_sum
 from shardtensor._layout.grid import Grid
 from shardtensor._tensor.tensor import ShardTensor
@@ -79,7 +80,8 @@ class Replicas:
             autograd.after_backward(self._average)
 
     def _average(self) -> None:
-        with local_work(), torch.no_grad():
+        # Replicas have samples of their own, so their backward passes are not compared.
+        with local_work(), torch.no_grad(), ledger.separate_step():
             for tensor, peers in self._peers:
                 if tensor.requires_grad and peers.size > 1 and self._syncs():
                     _average_gradient(tensor, peers)

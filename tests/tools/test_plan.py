@@ -74,10 +74,10 @@ def test_a_plan_is_within_15_percent_of_the_meter(ranks, name, shape, backward):
 def test_a_model_without_weights_is_planned_at_a_size_that_no_machine_holds():
     with torch.device("meta"):
         model = pair_model.model()
-    plan = st.plan(model, pair_model.sample, pair_model.dims, length=400_000, ranks=16)
+    plan = st.plan(model, pair_model.sample, pair_model.dims, length=60_000, ranks=16)
     assert plan.weights == sum(weight.nbytes for weight in model.parameters())
-    assert plan.largest[0].bytes == 100_000**2 * 128 * 4
-    assert "pair_model.py:20 in forward" in plan.largest[0].line
+    assert plan.largest[0].bytes == 15_000**2 * 32 * 4
+    assert "pair_model.py:18 in forward" in plan.largest[0].line
     assert sum(row.bytes_at_peak for row in plan.largest) <= plan.peak
 
 

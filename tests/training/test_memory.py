@@ -37,7 +37,7 @@ def test_memory_is_flat_over_200_steps_of_varying_lengths(ranks, wrapper, shape)
 
     def body(mesh):
         job = Job(mesh)
-        model = WRAPPERS[wrapper](Small(), job)
+        model = WRAPPERS[wrapper](st.prepare(Small(), job.domain), job)
         optimiser = sgd(model.parameters())
         lengths = (torch.randperm(200, generator=torch.Generator().manual_seed(job.replica)) + 20).tolist()
 
