@@ -52,9 +52,9 @@ def work(name):
     # Only now: on a loaded machine the first steps may take longer than this.
     st.init_meshes(size, timeout=TIMEOUT)
     if "remote" in options:
-        st._watch.processes.Process.fate = lambda _: None  # as if each rank had a node of its own
+        st._job.watch.processes.Process.fate = lambda _: None  # as if each rank had a node of its own
     if "async" in options:
-        st._layout.transport.explain = lambda _: time.sleep(600)  # as with NCCL, whose waits raise nothing
+        st._collectives.transport.explain = lambda _: time.sleep(600)  # as with NCCL, whose waits raise nothing
     dist.barrier()
     if dist.get_rank() == int(culprit):
         misbehave(fault, x)
