@@ -37,7 +37,7 @@ def is_deferred(tensor: object) -> bool:
 
 def node_of(tensor: Tensor, spec: ShardTensorSpec, defers_move: bool = False) -> Node:
     """The tensor's present value under ``spec``. A node made from it must be settled or protected at once."""
-    if not isinstance(tensor, ShardTensor) or not tensor._shards.is_followed:
+    if not isinstance(tensor, ShardTensor) or not tensor._shards.is_followed or 0 in spec.shape:
         node = leaf(fetch(tensor, spec).detach(), spec, is_volatile=True)
         stored = math.prod(n for n, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
         node.size = node.widest = min(node.size, stored * node.dtype.itemsize)

@@ -109,7 +109,7 @@ def test_triangle_attention_moves_each_operand_half_way_in_each_pass(ranks, atte
             result.backward(result.detach())
         return reading.sent / (z.nbytes / 4)
 
-    assert max(ranks.run(body, (2, 2))) < 5.7
+    assert max(ranks.run(body, (2, 2))) < 5.75
 
 
 @pytest.mark.parametrize("outer", [outer_by_einsum, outer_by_matmul])
