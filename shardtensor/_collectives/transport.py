@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
@@ -95,20 +96,28 @@ class BackwardPass(ledger.Step):
 
     #: By number. Only autograd holds them.
     _running: ClassVar[weakref.WeakValueDictionary[int, BackwardPass]] = weakref.WeakValueDictionary()
-    #: The lineage of the tensors that the latest pass started from.
-    origin = 0
+    _origin = 0
     has_communicated = False
+
+    @classmethod
+    @contextmanager
+    def starting_from(cls, lineage: int) -> Iterator[None]:
+        """A scope whose passes start from sharded tensors of this lineage."""
+        outer, cls._origin = cls._origin, lineage
+        try:
+            yield
+        finally:
+            cls._origin = outer
 
     @classmethod
     def current(cls) -> BackwardPass:
         step = cls._running.get(number := autograd.backward_pass())
         if step is None:
-            step = cls._running[number] = cls(cls.origin)
+            step = cls._running[number] = cls(cls._origin)
             autograd.after_backward(step._finish)
         return step
 
     def _finish(self) -> None:
-        BackwardPass.origin = 0
         ledger.read_summaries()
 
 

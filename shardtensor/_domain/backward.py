@@ -33,10 +33,10 @@ def _enter(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         kwargs = kwargs | {BACKWARD_ENTRIES[func]: _like(outputs[0], seeds)}
     elif isinstance(seeds, list | tuple) and len(seeds) == len(outputs):
         kwargs = kwargs | {BACKWARD_ENTRIES[func]: list(map(_like, outputs, seeds))}
-    BackwardPass.origin = hash(tuple(lineage_of(each._shards) for each in outputs if isinstance(each, ShardTensor)))
+    origin = hash(tuple(lineage_of(each._shards) for each in outputs if isinstance(each, ShardTensor)))
     # Checkpoints recompute in backward, and must find the handlers and the block that forward had.
     block = None if active else block_behind(outputs)
-    with entered(block) if block else nullcontext():
+    with entered(block) if block else nullcontext(), BackwardPass.starting_from(origin):
         grads = _torch.call_with_handlers(func, types, args, kwargs)
     # Torch takes the gradient of an intermediate before the hook that would finish it.
     return tuple(map(_like, args[1], grads)) if isinstance(grads, tuple) else grads

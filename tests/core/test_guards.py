@@ -287,6 +287,18 @@ def test_weights_that_only_plain_ops_use_stay_equal_to_the_bit(ranks, setup):
     assert weights[0] == weights[1] and weights[2] == weights[3]
 
 
+def test_a_pass_that_one_rank_runs_alone_leaves_no_trace(ranks):
+    def body(mesh):
+        x, weight = scattered(mesh, 4, 3, dims=(0,)).fill_(1), torch.ones(3, requires_grad=True)
+        alone = x.sum().detach().requires_grad_()
+        if dist.get_rank() == 0:
+            (alone * 2).backward()
+        st.materialize(x * weight).sum().backward()
+        return weight.grad.tolist()
+
+    assert ranks.run(body, (2,)) == [[4, 4, 4]] * 2
+
+
 def test_gradients_that_are_equal_already_are_not_sent(ranks):
     def body(mesh):
         layer, x = st.prepare(nn.Linear(100, 3), mesh), scattered(mesh, 5, 3, dims=(0,))
