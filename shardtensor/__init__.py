@@ -11,6 +11,7 @@ from shardtensor._domain.scatter import materialize, scatter_sample, scatter_ten
 from shardtensor._job.launcher import launch
 from shardtensor._job.startup import Meshes, init_meshes
 from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._lazy.fusing import fused_blocks
 from shardtensor._lazy.policy import streaming
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._tools.picture import draw_layout
@@ -36,6 +37,7 @@ __all__ = [
     "Verification",
     "domain_parallel",
     "draw_layout",
+    "fused_blocks",
     "init_meshes",
     "launch",
     "local_map",

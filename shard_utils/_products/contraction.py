@@ -19,7 +19,7 @@ from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._layout.strides import order_of
 from shardtensor._lazy import policy
 from shardtensor._lazy.evaluation import evaluating
-from shardtensor._lazy.nodes import Op
+from shardtensor._lazy.projections import Projection
 from shardtensor._tensor import lazy
 from shardtensor._tensor.local import assemble, fetch, grid_of, spec_of
 from shardtensor._tensor.tensor import ShardTensor
@@ -122,9 +122,7 @@ def _project(x: ShardTensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         parameters = [weight] if bias is None else [weight, bias]
         inputs = [lazy.node_of(x, spec), *(lazy.node_of(each, spec_of(each, spec.grid)) for each in parameters)]
         policy.before_use(inputs[:1], is_additive=False)
-        last = len(spec.shape) - 1
-        dims = [(*range(last), None), (last, None), (last,)]
-        return lazy.settled(Op(F.linear, inputs, dims[: len(inputs)], out, x.dtype))
+        return lazy.settled(Projection(inputs, out))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -105,8 +105,7 @@ def is_local(factors: Factors, plan: Schedule) -> bool:
 
 def local_product(product: Product, is_term: bool, left: Tensor, right: Tensor) -> Tensor:
     """A term of a longer sum is wide, so that it neither overflows nor rounds before the terms are added."""
-    wide = accumulation_dtype(left.dtype)
-    if not is_term or wide == left.dtype:
+    if not is_term or (wide := accumulation_dtype(left.dtype)) == left.dtype:
         return torch.einsum("{},{}->{}".format(*product), left, right)
     lengths = dict(zip(product.left + product.right, left.shape + right.shape, strict=True))
     natural = product.natural().out
@@ -131,7 +130,7 @@ def _node(factors: Factors, inputs: Sequence[Node], spec: Spec) -> Op:
     product = factors.product
     call = Recorded(product, requires_grad=factors.needs_grad)
     function = functools.partial(local_product, product, False)
-    return Op(function, inputs, _dims(product, product.out), spec, factors.left.dtype, call)
+    return Op(function, inputs, _dims(product, product.out), spec, factors.left.dtype, call, is_fusable=True)
 
 
 def _deferred(factors: Factors) -> Tensor | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -189,10 +190,10 @@ class StreamedPlan:
         record = _record(call, op)
         dense = [self.eager.keeps_contiguity and not in_place and t.is_contiguous() for t in call.tensors]
         function = functools.partial(_run, record, dense if any(dense) else None, writes_copy)
-        return Op(function, operands, self._space.inputs, spec, dtype, record)
+        return Op(function, operands, self._space.inputs, spec, dtype, record, is_fusable=not in_place)
 
     def _picked(self, results: Node, index: int, spec: ShardTensorSpec, dtype: torch.dtype) -> Node:
-        return Op(lambda blocks: blocks[index], [results], [self._space.outputs[index]], spec, dtype)
+        return Op(operator.itemgetter(index), [results], [self._space.outputs[index]], spec, dtype, is_fusable=True)
 
     def _run_in_blocks(self, call: Call) -> Any:
         """Compute the results now, without storing the operands."""

@@ -15,8 +15,9 @@ from shardtensor._base.context import local_kernel
 from shardtensor._base.errors import FusionWarning, warn_user
 from shardtensor._communication import opaque
 from shardtensor._layout import strides
-from shardtensor._lazy.blocks import Program, cover, open_sums, stored_values
+from shardtensor._lazy.blocks import cover, open_sums
 from shardtensor._lazy.nodes import LOST, Box, Collective, Node, Sum, narrowed, whole_box
+from shardtensor._lazy.programs import Program, stored_values
 from shardtensor._lazy.views import Rearranged, base_of, inverse
 from shardtensor._torch.compiling import is_recording
 
@@ -267,9 +268,15 @@ def fill(jobs: Sequence[tuple[Node, Box, Tensor]], shards: Mapping[Node, Tensor]
             ((node, box),) = node.needs(box)
         groups.setdefault(box, []).append((node, out))
     for box, group in groups.items():
-        programs = cover([node for node, _ in group], box, 0, in_one=False, with_sums=not shards)
+        nodes, channels_first = [node for node, _ in group], all(_has_channels_first(out) for _, out in group)
+        programs = cover(nodes, box, 0, in_one=False, with_sums=not shards, channels_first=channels_first)
         values = {**stored_values(programs), **(shards or {})}
         for program in programs:
             place = tuple((a - first, b - first) for (a, b), (first, _) in zip(program.box, box, strict=True))
             for (_, out), block in zip(group, program.run(values), strict=True):
                 narrowed(out, place).copy_(block)
+
+
+def _has_channels_first(tensor: Tensor) -> bool:
+    strides = [stride for stride, length in zip(tensor.stride(), tensor.shape, strict=True) if length > 1]
+    return len(strides) > 1 and strides[-1] > strides[-2] == 1

@@ -6,6 +6,7 @@ layouts, ``is_stored`` and the summaries of a node's graph. ``value`` is each ra
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import weakref
@@ -28,6 +29,7 @@ Dims = tuple[int | None, ...]
 LOST = "A lazy value is lost, since an earlier attempt to compute it failed half-way. Run the step again."
 
 _numbers = itertools.count(1)
+_NONE: dict[int, int] = {}
 
 
 def whole_box(shape: Sequence[int]) -> Box:
@@ -65,6 +67,8 @@ class Node:
 
     #: Whether a block of it shares the memory of its input's block.
     is_view = False
+    #: Whether its kernel is pure, and has a ``repr`` that says all that it does.
+    is_fusable = False
     call: Recorded | None = None
     #: What a rewrite has left here for a later one.
     note: Any = None
@@ -77,6 +81,28 @@ class Node:
     owns_value = False
     #: Whether it is the input of a normalisation.
     is_normalised = False
+
+    # Summaries of the graph below the node.
+    depth: int
+    #: The bytes of each stored shard that it keeps alive, by its node's number. Nodes share these dicts.
+    leaves: dict[int, int]
+    #: Those of them that are copies which only this graph holds.
+    copies: dict[int, int]
+    #: The bytes of the largest part of a leaf that it reads, and of its largest value.
+    reads: int
+    widest: int
+    #: The number of the latest sum over positions that it waits for, or zero.
+    latest_sum: int
+    #: The most linear layers on one path through it.
+    projections: int
+    #: Whether it holds a product or a collective that a rewrite may still replace.
+    is_deferred: bool
+    #: Whether it reads memory that can change unseen.
+    is_volatile: bool
+    #: Whether it is a sum, however rearranged, with a stored term of about its size: a residual stream.
+    adds_to_stored: bool
+    #: What to warn of if the value has to be stored.
+    warning: str | None
 
     def __init__(
         self, spec: ShardTensorSpec, dtype: torch.dtype, device: torch.device, inputs: Sequence[Node] = ()
@@ -95,30 +121,33 @@ class Node:
             source.consumers.add(self)
 
     def _count_leaves(self) -> None:
-        inputs = self.inputs
-        self.depth: int = 1 + max((source.depth for source in inputs), default=0)
-        #: The bytes of each stored shard that the graph keeps alive, by its node's number.
-        self.leaves: dict[int, int] = {key: size for source in inputs for key, size in source.leaves.items()}
-        #: Those of them that are copies which only this graph holds.
-        self.copies: dict[int, int] = {key: size for source in inputs for key, size in source.copies.items()}
+        depth, leaves, copies = 0, _NONE, _NONE
+        for source in self.inputs:
+            depth = source.depth if source.depth > depth else depth
+            leaves = leaves | source.leaves if leaves else source.leaves
+            copies = copies | source.copies if copies else source.copies
+        self.depth, self.leaves, self.copies = depth + 1, leaves, copies
 
     def _summarise(self) -> None:
+        """Every lazy op runs this several times, hence the one flat loop."""
         self._count_leaves()
-        inputs = self.inputs
-        #: The bytes of the largest part of a leaf that the graph reads.
-        self.reads: int = max((source.reads for source in inputs), default=0)
-        #: The bytes of the largest value in the graph.
-        self.widest: int = max([self.size, *(source.widest for source in inputs)])
-        #: The number of the latest sum over positions that the graph waits for, or zero.
-        self.latest_sum: int = max((source.latest_sum for source in inputs), default=0)
-        #: Whether the graph holds a product or a collective that a rewrite may still replace.
-        self.is_deferred: bool = any(source.is_deferred for source in inputs)
-        #: Whether the graph reads memory that can change unseen.
-        self.is_volatile: bool = any(source.is_volatile for source in inputs)
-        #: Whether the graph only adds and rearranges its leaves.
-        self.only_adds: bool = all(source.only_adds for source in inputs)
-        #: What to warn of if the value has to be stored.
-        self.warning: str | None = next((s.warning for s in inputs if s.warning and 2 * self.size >= s.size), None)
+        self.reads = self.latest_sum = self.projections = stored_terms = 0
+        self.widest, self.is_deferred, self.is_volatile, self.warning = self.size, False, False, None
+        for source in self.inputs:
+            if source.reads > self.reads:
+                self.reads = source.reads
+            if source.widest > self.widest:
+                self.widest = source.widest
+            if source.latest_sum > self.latest_sum:
+                self.latest_sum = source.latest_sum
+            if source.projections > self.projections:
+                self.projections = source.projections
+            if source.warning and not self.warning and 2 * self.size >= source.size:
+                self.warning = source.warning
+            self.is_deferred |= source.is_deferred
+            self.is_volatile |= source.is_volatile
+            stored_terms += source.size * source.adds_to_stored
+        self.adds_to_stored = self.is_stored or 2 * stored_terms >= self.size
 
     @property
     def pinned(self) -> int:
@@ -162,7 +191,8 @@ class Node:
         """The blocks from which a box is computed."""
         raise NotImplementedError
 
-    def run(self, box: Box, *blocks: Any) -> Any:
+    def kernel(self, box: Box, count: int) -> Callable[..., Any] | None:
+        """The function that makes a box of the ``count`` blocks that it needs, or None if it is the first of them."""
         raise NotImplementedError
 
     def bytes_of(self, box: Box) -> int:
@@ -208,7 +238,10 @@ class Constant(Node):
     def needs(self, box: Box) -> list[tuple[Node, Box]]:
         return []
 
-    def run(self, box: Box, *_: Any) -> Tensor:
+    def kernel(self, box: Box, count: int) -> Callable[..., Any]:
+        return functools.partial(self._block, box)
+
+    def _block(self, box: Box) -> Tensor:
         block = torch.empty(shape_of(box), dtype=self.dtype, device=self.device)
         return block if self.fill is None else block.fill_(self.fill)
 
@@ -231,11 +264,12 @@ class Op(Node):
         spec: ShardTensorSpec,
         dtype: torch.dtype,
         call: Recorded | None = None,
+        is_fusable: bool = False,
     ) -> None:
         device = next((source.device for source in inputs if source.shape), inputs[0].device)
         super().__init__(spec, dtype, device, inputs)
-        self.function, self.dims, self.call = function, dims, call
-        self.only_adds &= call is not None and call.op is torch.ops.aten.add.Tensor
+        self.function, self.dims, self.call, self.is_fusable = function, dims, call, is_fusable
+        self.adds_to_stored &= call is not None and call.op is torch.ops.aten.add.Tensor
         separable = {dim for each in dims for dim in each}
         self._separable = None if separable.issuperset(range(len(self.shape))) else separable
         self._same = tuple(range(len(self.shape)))
@@ -258,15 +292,8 @@ class Op(Node):
             for node, dims in zip(self.inputs, self.dims, strict=False)
         ]
 
-    def run(self, box: Box, *blocks: Any) -> Any:
-        try:
-            return self.function(*blocks)
-        except Exception as error:
-            error.add_note(
-                f"This rose while computing a lazy value that was made at {self.place}. "
-                "Under shardtensor.streaming(False), it rises at that line."
-            )
-            raise
+    def kernel(self, box: Box, count: int) -> Callable[..., Any]:
+        return self.function
 
     def input_dims(self) -> Sequence[Dims]:
         return self.dims
@@ -328,7 +355,7 @@ class Collective(Node):
 
     def __init__(self, inputs: Sequence[Node], spec: ShardTensorSpec, dtype: torch.dtype, call: Recorded) -> None:
         super().__init__(spec, dtype, inputs[0].device, inputs)
-        self.call, self.is_deferred, self.only_adds = call, True, False
+        self.call, self.is_deferred, self.adds_to_stored = call, True, False
 
     def compute(self) -> Tensor:
         """This rank's shard, in memory of its own."""

@@ -159,7 +159,11 @@ def before_use(operands: Sequence[Node], is_additive: bool) -> None:
             continue
         if node.latest_sum and node.latest_sum != latest_sum:
             store(base, "it is a sum over positions")
-        elif base.only_adds and not is_additive and base.pinned >= 1.5 * base.size and defers_sums():
+        elif is_additive or not base.adds_to_stored or base.is_deferred:
+            continue
+        elif base.projections >= 2:
+            store(base, "it is a residual stream that is dear to compute")
+        elif base.pinned >= 1.5 * base.size and defers_sums():
             store(base, "it is a sum of gradients")
 
 

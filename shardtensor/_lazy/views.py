@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from shardtensor._layout import runs
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._layout.strides import reshape_groups
 from shardtensor._lazy.nodes import Box, Constant, Dims, Node, Recorded, followed, shape_of
+
+_ALL = slice(None)
 
 
 class Change(NamedTuple):
@@ -59,9 +62,11 @@ class Rearranged(Node):
         super().__init__(spec, source.dtype, source.device, [source])
         self.dims, self.key = dims, (source.key, dims, spec.shape)
         self._back = inverse(dims, len(source.shape))
-        self._dropped = [dim for dim, place in enumerate(self._back) if place is None]
-        self._permutation = [dim for dim in dims if dim is not None] + self._dropped
-        self._is_permutation = not self._dropped and None not in dims
+        dropped = [dim for dim, place in enumerate(self._back) if place is None]
+        self._permutation = [dim for dim in dims if dim is not None] + dropped
+        is_permutation = not dropped and None not in dims
+        self._index = None if is_permutation else (*(dim if dim is None else _ALL for dim in dims), *[0] * len(dropped))
+        self.is_fusable = is_permutation or all(n == 1 for dim, n in zip(dims, spec.shape, strict=True) if dim is None)
 
     def _count_leaves(self) -> None:
         super()._count_leaves()
@@ -70,14 +75,18 @@ class Rearranged(Node):
     def needs(self, box: Box) -> list[tuple[Node, Box]]:
         return [(self.inputs[0], followed(box, self._back, self.inputs[0].shape))]
 
-    def run(self, box: Box, *blocks: Any) -> Tensor:
-        block, shape = blocks[0].permute(self._permutation), shape_of(box)
-        if self._is_permutation:
-            return block
-        return block.view([1 if dim is None else n for dim, n in zip(self.dims, shape, strict=True)]).expand(shape)
+    def kernel(self, box: Box, count: int) -> Callable[..., Any] | None:
+        if self.dims == tuple(range(len(self._back))):
+            return None
+        rearrange = functools.partial(_rearrange, self._permutation, self._index)
+        return rearrange if self.is_fusable else lambda block: rearrange(block).expand(shape_of(box))
 
     def input_dims(self) -> Sequence[Dims]:
         return [self._back]
+
+
+def _rearrange(permutation: Sequence[int], index: tuple[Any, ...] | None, block: Tensor) -> Tensor:
+    return block.permute(permutation) if index is None else block.permute(permutation)[index]
 
 
 def rearranged(node: Node, dims: Dims, spec: ShardTensorSpec) -> Node:
@@ -103,8 +112,8 @@ class Sliced(Node):
         start, stop = box[self.dim]
         return [(self.inputs[0], replaced(box, self.dim, start + self._offset, stop + self._offset))]
 
-    def run(self, box: Box, *blocks: Any) -> Tensor:
-        return blocks[0]
+    def kernel(self, box: Box, count: int) -> None:
+        return None
 
     def input_dims(self) -> Sequence[Dims]:
         return [tuple(None if dim == self.dim else dim for dim in range(len(self.shape)))]
@@ -152,8 +161,8 @@ class Narrowed(Node):
     def needs(self, box: Box) -> list[tuple[Node, Box]]:
         return [(self.inputs[0], tuple((a + by, b + by) for (a, b), by in zip(box, self._offsets, strict=True)))]
 
-    def run(self, box: Box, *blocks: Any) -> Tensor:
-        return blocks[0]
+    def kernel(self, box: Box, count: int) -> None:
+        return None
 
 
 class Reshaped(Node):
@@ -182,8 +191,11 @@ class Reshaped(Node):
     def needs(self, box: Box) -> list[tuple[Node, Box]]:
         return [(self.inputs[0], self._source_box(box))]
 
-    def run(self, box: Box, *blocks: Any) -> Tensor:
-        block, shape = blocks[0], shape_of(box)
+    def kernel(self, box: Box, count: int) -> Callable[..., Any]:
+        return functools.partial(self._reshape, box)
+
+    def _reshape(self, box: Box, block: Tensor) -> Tensor:
+        shape = shape_of(box)
         if block.numel() != math.prod(shape):
             source = self._source_box(box)
             covers = [_flat_range(source, olds, self._source_shape) for olds, _ in self._groups]
@@ -230,7 +242,8 @@ class Joined(Node):
 
     def __init__(self, pieces: Sequence[Node], dim: int, spec: ShardTensorSpec) -> None:
         super().__init__(spec, pieces[0].dtype, pieces[0].device, pieces)
-        self.dim = dim
+        # The pieces of a loop over rows are as many as happen to lie in a block.
+        self.dim, self.is_fusable = dim, dim == len(spec.shape) - 1
         self.reads = sum(piece.reads for piece in pieces) if dim < len(spec.shape) - 1 else self.reads
         self._local_bounds = _bounds([piece.shape[dim] for piece in pieces])
 
@@ -245,8 +258,8 @@ class Joined(Node):
             if max(start, low) < min(stop, high)
         ]
 
-    def run(self, box: Box, *blocks: Any) -> Tensor:
-        return torch.cat(blocks, self.dim) if len(blocks) > 1 else blocks[0]
+    def kernel(self, box: Box, count: int) -> Callable[..., Any] | None:
+        return functools.partial(_join, self.dim) if count > 1 else None
 
     def input_dims(self) -> Sequence[Dims]:
         return [tuple(None if dim == self.dim else dim for dim in range(len(self.shape)))] * len(self.inputs)
@@ -260,6 +273,10 @@ class Joined(Node):
         if any(first[1][1] > second[1][0] for first, second in itertools.pairwise(filled)) or not filled:
             return None
         return padded([(piece, start) for piece, (start, _) in filled], self.dim, self.spec)
+
+
+def _join(dim: int, *blocks: Tensor) -> Tensor:
+    return torch.cat(blocks, dim)
 
 
 def _bounds(lengths: Sequence[int]) -> list[tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -86,8 +87,8 @@ def borrowed(node: Node) -> ShardTensor:
 def cast(node: Node, dtype: torch.dtype) -> Node:
     if node.dtype == dtype:
         return node
-    dims = [tuple(range(len(node.shape)))]
-    return Op(lambda block: block.to(dtype), [node], dims, node.spec, dtype, Recorded(torch.ops.aten._to_copy.default))
+    op, dims = torch.ops.aten._to_copy.default, [tuple(range(len(node.shape)))]
+    return Op(functools.partial(op, dtype=dtype), [node], dims, node.spec, dtype, Recorded(op), is_fusable=True)
 
 
 def summed(

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -16,11 +17,17 @@ from torch._C._dynamo import eval_frame
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch._subclasses.fake_tensor import UnsupportedFakeTensorException
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils._python_dispatch import _disable_current_modes
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _FUNCTIONAL = torch._C._TorchDispatchModeKey.FUNCTIONAL
 _SKIP = eval_frame._FrameAction.SKIP
+with ThreadPoolExecutor(1) as _new_thread:
+    _USUAL_KEYS = [
+        _new_thread.submit(keys).result()
+        for keys in (torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set)
+    ]
 
 #: Raising this while a graph is traced ends the graph, and the call runs eagerly.
 GraphBreak = UnsupportedFakeTensorException
@@ -111,3 +118,34 @@ def in_compiled_graph() -> bool:
     while frame and not frame.f_globals.get("__name__", "").startswith("torch._functorch._aot_autograd"):
         frame = frame.f_back
     return frame is not None
+
+
+def compiled_kernel(function: Callable[..., Any], dynamic_dims: Sequence[Sequence[int]]) -> Callable[..., Any]:
+    """Compile a function of plain tensors once, for any length of these dims of each. It rounds where torch would."""
+    # The compiler does not read this package, and it counts graphs against a limit for each code object.
+    graph = torch.fx.Graph()
+    tracer = torch.fx.proxy.GraphAppendingTracer(graph)
+    results = function(*(torch.fx.Proxy(graph.placeholder(f"x{i}"), tracer) for i in range(len(dynamic_dims))))
+    graph.output(tracer.create_arg(results))
+    module = torch.fx.GraphModule(torch.nn.Module(), graph)
+    compiled = torch.compile(module.forward, fullgraph=True, dynamic=True, options={"emulate_precision_casts": True})
+
+    def run(*tensors: Tensor) -> Any:
+        aliases = [tensor.detach() for tensor in tensors]
+        for alias, dynamic in zip(aliases, dynamic_dims, strict=True):
+            alias._dynamo_static_indices = set(range(alias.ndim)).difference(dynamic)  # type: ignore[attr-defined]
+        return compiled(*aliases)
+
+    return run
+
+
+@contextmanager
+def outside_dispatch() -> Iterator[None]:
+    """The state of a new thread, whatever modes and dispatcher calls are running. The compiler needs that."""
+    with (
+        _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext(),
+        torch._C._ForceDispatchKeyGuard(*_USUAL_KEYS),
+        torch._C._EnableTorchFunction(),
+        torch.no_grad(),
+    ):
+        yield
