@@ -75,7 +75,10 @@ class Product(NamedTuple):
 
     def order(self, labels: str) -> list[int]:
         """The memory order in which an operand needs no copy to enter a batched matrix product."""
-        ranking = self.natural().out + self.summed
+        # Matrix products take either operand transposed, so the summed dims may stay outside the others.
+        inner = [label for label in labels if label not in self.batch]
+        free = self.natural().out[len(self.batch) :]
+        ranking = self.batch + (self.summed + free if inner and inner[0] in self.summed else free + self.summed)
         return sorted(range(len(labels)), key=lambda dim: ranking.index(labels[dim]))
 
     def memory_order(self) -> list[int]:

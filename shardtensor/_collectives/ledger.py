@@ -22,6 +22,7 @@ from shardtensor._base.errors import ShardingError
 from shardtensor._base.sites import Site
 from shardtensor._collectives import checksums
 from shardtensor._collectives.signatures import SAME_OPS, name_ranks, who_is_where
+from shardtensor._torch import autograd
 
 #: A summary has this many checksums. If there are more operands, neighbours share one.
 _SLOTS = 16
@@ -142,6 +143,8 @@ class Ledger:
         self._operands: list[Operand] = []
         #: The checksums of older operands, added up, and one operand that stands for them.
         self._folded: tuple[Tensor, Operand] | None = None
+        #: The weights that a loop over rows has used, by id, with their versions.
+        self._in_loop: dict[int, tuple[Tensor, int]] = {}
         #: How many collectives have run. It tells apart the tensors that are put on the mesh.
         self.collectives = 0
         #: Off while ``verify`` runs, which reports a plain value that differs in its own way.
@@ -157,8 +160,14 @@ class Ledger:
                 values, operands = self._take(device)
                 self._folded = values.sum(0, keepdim=True), operands[0]._replace(rounding=rounding)
 
+    def is_new_in_loop(self, weight: Tensor) -> bool:
+        """A loop over rows uses the same weights at each turn, and one checksum of each will do."""
+        earlier, version = self._in_loop.get(id(weight)), 0 if weight.is_inference() else autograd.version(weight)
+        self._in_loop[id(weight)] = weight, version
+        return earlier is None or earlier[1] != version
+
     def forget(self) -> None:
-        self._operands, self._folded = [], None
+        self._operands, self._folded, self._in_loop = [], None, {}
 
     def _take(self, device: torch.device) -> tuple[Tensor, list[Operand]]:
         operands, folded = self._operands, self._folded

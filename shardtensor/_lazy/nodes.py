@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from shardtensor._base.sites import user_frame
 from shardtensor._communication.exchange import accumulation_dtype
 from shardtensor._layout import strides
 from shardtensor._layout.spec import ShardTensorSpec
+from shardtensor._lazy.weak import WeakGroup
 
 #: A range of each dim of a shard.
 Box = tuple[tuple[int, int], ...]
@@ -113,9 +113,9 @@ class Node:
         self.key: Hashable = self.number
         #: The bytes of the largest shard.
         self.size = spec.largest_shard * dtype.itemsize
-        self.consumers: weakref.WeakSet[Node] = weakref.WeakSet()
+        self.consumers: WeakGroup[Node] = WeakGroup()
         #: The tensors whose value this is.
-        self.holders: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.holders: WeakGroup[Any] = WeakGroup()
         self._summarise()
         for source in inputs:
             source.consumers.add(self)

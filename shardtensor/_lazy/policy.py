@@ -113,7 +113,7 @@ def _copy(tensor: Tensor, is_negligible: bool) -> Tensor:
         return compact.clone().expand(tensor.shape)
     key = _torch.memory_identity(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
     copy = _copies.get(key)
-    if copy is None or (not is_fake(tensor) and (copy != tensor).any()):
+    if copy is None or (not is_fake(tensor) and not torch.equal(copy, tensor)):
         copy = _copies[key] = compact.clone().expand(tensor.shape)
     return copy
 

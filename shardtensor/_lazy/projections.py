@@ -30,4 +30,4 @@ def channels_first(count: int, x: Tensor, *parameters: Tensor) -> Sequence[Tenso
     weights, biases, rows = parameters[:count], parameters[count:], x.reshape(-1, x.shape[-1]).t()
     weight = torch.cat(weights) if count > 1 else weights[0]
     product = torch.addmm(torch.cat(biases)[:, None], weight, rows) if biases else weight.mm(rows)
-    return product.unflatten(1, x.shape[:-1]).movedim(0, -1).split([each.shape[0] for each in weights], -1)
+    return product.t().view(x.shape[:-1] + (-1,)).split_with_sizes([each.shape[0] for each in weights], -1)

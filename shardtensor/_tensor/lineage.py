@@ -142,6 +142,8 @@ def as_step(func: Any, args: Sequence[Any], kwargs: dict[str, Any], run: Callabl
             skipped = set(map(id, tensors_in(unused)))
             plain = [value for value in plain if id(value) not in skipped]
         plain += [shards.stored for shards in sharded if shards.is_unchecked and not shards.strides]
+        if plain and sharded and sharded[0].spec.window:
+            plain = [value for value in plain if type(value) is not nn.Parameter or grid.ledger.is_new_in_loop(value)]
         if plain:
             note_plain(grid, traits.name, plain)
     lineage = hash((traits.code, *facts, *map(lineage_of, sharded)))
