@@ -111,6 +111,8 @@ class StreamedPlan:
         self._dtypes: list[Any] | None = None
 
     def __call__(self, call: Call) -> Any:
+        if call.op in _NORMALISATIONS and is_lazy(call.tensors[0]):
+            policy.before_normalising(node_of(call.tensors[0], self.eager.inputs[0]))
         has_lazy = any(map(is_lazy, call.tensors))
         if not (has_lazy or policy.is_worth_streaming(self._weight) or _is_turn(call)) or _changes_device(call):
             return self.eager(call)
@@ -145,9 +147,7 @@ class StreamedPlan:
 
     def _operands(self, call: Call) -> list[Node]:
         defers = any(map(is_deferred, call.tensors))
-        pairs = list(zip(call.tensors, self.eager.inputs, strict=True))
-        if call.op in _NORMALISATIONS and is_lazy(call.tensors[0]):
-            policy.before_normalising(node_of(*pairs[0]))
+        pairs = zip(call.tensors, self.eager.inputs, strict=True)
         operands = [node_of(tensor, spec, defers) for tensor, spec in pairs]
         for place, node in enumerate(operands):
             # An operand that is yet to move is left alone, since attention may want it elsewhere.

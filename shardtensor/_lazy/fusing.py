@@ -115,7 +115,9 @@ def _in_groups(steps: Sequence[Step]) -> list[list[int]]:
         # Rounding may change a comparison altogether, and a view of a stored value is as good as that value.
         is_fusable = step.is_fusable and step.node.dtype.is_floating_point and bool(level or not step.is_view)
         level += level % 2 != is_fusable
-        joined = {id(groups[source]): groups[source] for source in step.inputs if is_fusable and levels[source] == level}
+        joined = {
+            id(groups[source]): groups[source] for source in step.inputs if is_fusable and levels[source] == level
+        }
         group = [*sorted(member for each in joined.values() for member in each), place]
         levels.append(level)
         groups.append(group)

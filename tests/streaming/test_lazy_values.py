@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import shardtensor as st
-from shardtensor._lazy import blocks
+from shardtensor._lazy import blocks, programs
 from shardtensor.testing import Sharded, assert_matches_serial
 from tests.meter import meter
 from tests.samples import collectives, pair, randn, scattered
@@ -237,3 +238,33 @@ def test_parts_of_a_half_product_neither_overflow_nor_round(ranks, dtype):
         return product.tolist()
 
     assert ranks.run(body, (2,)) == [[[6.25, 6.25]]] * 2
+
+
+def test_backward_computes_a_layer_again_only_once_however_the_loss_uses_it(ranks):
+    def body(mesh):
+        z = scattered(mesh, 1, 12, 12, 8).requires_grad_()
+        layers = [nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 32), nn.SiLU(), nn.Linear(32, 8)) for _ in range(3)]
+        st.prepare(nn.ModuleList(layers), mesh)
+        with tiny_blocks(block=2**20), torch.profiler.profile() as profile:
+            for layer in layers:
+                z = z + layer(z)
+            z.sin().mean().backward()
+        return sum(event.name == "aten::linear" for event in profile.events())
+
+    # Each layer has two products in forward, the first of them again, and two for the input's gradient.
+    assert ranks.run(body, (2,)) == [3 * 5] * 2
+
+
+@pytest.mark.parametrize("equation", ["bikd,bjkd->bijd", "bkid,bkjd->bijd"])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_the_projections_before_a_triangle_product_are_one_matrix_product(ranks, equation, has_bias):
+    def run(z, weight, bias):
+        a, b, *gates = F.linear(F.layer_norm(z, (4,)), weight, bias if has_bias else None).chunk(4, -1)
+        return torch.einsum(equation, a * gates[0].sigmoid(), b * gates[1].sigmoid())
+
+    def body(mesh):
+        with tiny_blocks(), mock.patch.object(programs, "channels_first", wraps=programs.channels_first) as product:
+            assert_matches_serial(mesh, run, Sharded(randn(1, 7, 7, 4), (1, [5, 2])), randn(32, 4), randn(32))
+        return {call.args[0] for call in product.call_args_list}
+
+    assert all(4 in counts for counts in ranks.run(body, (2,)))
