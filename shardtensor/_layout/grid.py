@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardtensor import _torch
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
 from shardtensor._collectives import transport
 from shardtensor._collectives.ledger import Ledger
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.domain import current
+from shardtensor._torch.mesh_groups import group_of
 from shardtensor._torch.meshes import is_plain_slice
 from shardtensor._torch.tracing import is_tracing
 
@@ -54,6 +54,9 @@ class Grid:
     def of(mesh: DeviceMesh) -> Grid:
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(f"Expected a DeviceMesh, such as init_meshes(...).domain, not {type(mesh).__name__}.")
+        # Autograd orders nodes by a counter of the thread that made them. With a thread of its own for the device, the
+        # order of collectives would depend on how far each rank's counters, and its host's part of the graph, had got.
+        torch.autograd.set_multithreading_enabled(False)
         key = (mesh, dist.group.WORLD, is_plain_slice(mesh))  # Meshes compare equal whatever their roots.
         if key not in _grids:
             for stale in [old for old in _grids if old[1] is not dist.group.WORLD]:
@@ -75,10 +78,7 @@ class Grid:
     def group(self) -> dist.ProcessGroup:
         if len(self.shape) == 1:
             return self.mesh.get_group(0)
-        # Other sub-meshes may never get here, so creating the group must not wait for them.
-        return _torch.existing_group(self.global_ranks) or dist.new_group(
-            sorted(self.global_ranks), use_local_synchronization=True
-        )
+        return group_of(self.global_ranks)  # Other sub-meshes may never get here.
 
     @cached_property
     def group_order(self) -> list[int]:

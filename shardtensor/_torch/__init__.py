@@ -44,7 +44,9 @@ def all_to_all(buffer: Tensor, received: Sequence[int], sent: Sequence[int], gro
 
 def all_gather(row: Tensor, group: dist.ProcessGroup) -> Tensor:
     """Every rank's row. On an accelerator the stream waits for them, and the host does not."""
-    return wait(torch.ops._c10d_functional.all_gather_into_tensor(row[None], group.size(), group.group_name))
+    # The variant without `out` takes a path of gloo's that reads a CUDA tensor's memory from the host.
+    gather = torch.ops._c10d_functional.all_gather_into_tensor_out
+    return wait(gather(row[None], group.size(), group.group_name, out=row.new_empty(group.size(), *row.shape)))
 
 
 class unobserved:
@@ -86,15 +88,6 @@ def is_transformed(tensors: Sequence[Tensor]) -> bool:
 
 def wait(incoming: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(incoming)
-
-
-def existing_group(ranks: Sequence[int]) -> dist.ProcessGroup | None:
-    """The oldest group of exactly these ranks that has the default group's backend."""
-    for group, members in dist.distributed_c10d._world.pg_group_ranks.items():
-        is_group = isinstance(group, dist.ProcessGroup) and sorted(members) == sorted(ranks)
-        if is_group and dist.get_backend(group) == dist.get_backend():
-            return group
-    return None
 
 
 @contextmanager

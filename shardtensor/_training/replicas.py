@@ -24,6 +24,7 @@ from shardtensor._communication.movement import from_first_rank, start_sum
 from shardtensor._layout.grid import Grid
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import autograd
+from shardtensor._torch.mesh_groups import group_of
 from shardtensor._training import sums
 
 
@@ -112,5 +113,4 @@ def _same_piece(name: str, tensor: ShardTensor, wrapper: Grid) -> Grid:
     ranks = [rank for rank, (at, *_) in zip(wrapper.global_ranks, everyone, strict=True) if at == spec.grid.rank]
     if len(ranks) == wrapper.size:
         return wrapper
-    group = _torch.existing_group(ranks) or dist.new_group(ranks, use_local_synchronization=True)
-    return grid_of_group(group, spec.mesh.device_type)
+    return grid_of_group(group_of(ranks), spec.mesh.device_type)

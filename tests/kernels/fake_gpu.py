@@ -6,6 +6,7 @@ so that runs on a second fake accelerator.
 
 import ctypes
 import functools
+import threading
 import traceback
 from pathlib import Path
 from unittest import mock
@@ -121,6 +122,7 @@ def _install_devices():
 
 
 def _findings(case, mesh, backward):
+    threads = {threading.current_thread()}
     with Watcher() as watcher, torch.set_grad_enabled(backward):
         function, inputs = case(mesh)
         try:
@@ -128,11 +130,15 @@ def _findings(case, mesh, backward):
                 outputs = tree_leaves(function(*(x.requires_grad_(backward) for x in inputs)))
                 losses = [output.sum() for output in outputs]
                 if any(loss.requires_grad for loss in losses):
-                    sum(losses).backward()
+                    total = sum(losses)
+                    total.register_hook(lambda _: threads.add(threading.current_thread()))
+                    total.backward()
         except (DataDependentOutputException, DynamicOutputShapeException, UnsupportedFakeTensorException):
             return watcher.waits | {"read"}
         except Exception:
             return {traceback.format_exc()}
+    if len(threads) > 1:  # Its nodes would be numbered by another counter than forward's.
+        return {"backward ran on another thread"}
     results = [*outputs, *(x.grad for x in inputs if x.grad is not None)]
     return watcher.waits | {"a result is on the CPU" for result in results if result.device.type == "cpu"}
 
