@@ -77,6 +77,16 @@ def intersect(first: Box, second: Box) -> Box | None:
     return common if all(common) else None
 
 
+def share_of(box: Box | None, number: int, count: int) -> Box | None:
+    """One of ``count`` nearly equal parts of a box, or None if it is empty."""
+    if count == 1 or box is None:
+        return box
+    lengths = list(map(runs.count, box))
+    dim = next((dim for dim, length in enumerate(lengths) if length >= 4 * count), lengths.index(max(lengths)))
+    places = runs.span(lengths[dim] * number // count, lengths[dim] * (number + 1) // count)
+    return (*box[:dim], runs.take(box[dim], places), *box[dim + 1 :]) if places else None
+
+
 @dataclass(frozen=True)
 class Exchange:
     """This rank's side of a movement. Peers are mesh ranks, and include this rank itself."""
@@ -91,6 +101,8 @@ class Exchange:
     later_terms: frozenset[int] = frozenset()
     #: Whether it makes no new replicas, which a compiler that saw into it might round differently on each rank.
     stays_cut: bool = False
+    #: Whether it is one of several exchanges that fill the same result.
+    is_round: bool = False
 
     def __call__(self, local: Tensor, order: Order | None = None, combine: Combine = Tensor.add_) -> Tensor:
         """Run the exchange and return the wanted box. It is dense in ``order``, or may be a view if nothing is sent."""
@@ -152,7 +164,8 @@ class Exchange:
         result = (
             strides.empty(self.shape, order, local, dtype) if into is None or dtype not in (None, into.dtype) else into
         )
-        if sum(place.numel for peer, place in self.receives.items() if peer not in self.later_terms) < result.numel():
+        covered = sum(place.numel for peer, place in self.receives.items() if peer not in self.later_terms)
+        if covered < result.numel() and not self.is_round:
             result.zero_()
         # Terms are combined in a fixed order, so replicas of a sum agree to the bit.
         for peer, place in self.receives.items():

@@ -7,18 +7,22 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
-from shardtensor._communication.exchange import Box, Combine, Exchange, Selection, intersect
-from shardtensor._layout import runs
+from shardtensor._communication import opaque
+from shardtensor._communication.exchange import Box, Combine, Exchange, Selection, intersect, share_of
+from shardtensor._layout import runs, strides
 from shardtensor._layout.cuts import Coordinate, Cut
-from shardtensor._layout.grid import Grid
+from shardtensor._layout.grid import LARGE, Grid
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._layout.strides import Order
+from shardtensor._torch import shares_memory
+from shardtensor._torch.compiling import is_recording
 
 #: Past this many elements, a sum over three or more ranks is cheaper as a scatter and a gather.
 _TWO_STEP_SUM = 4096
+#: The buffers of one round of a gather take this share of its result, or this many bytes if that is more.
+_ROUND_SHARE, _CPU_ROUND, _ACCELERATOR_ROUND = 1 / 4, 2**21, 2**26
 
 
 def _summed_axes(source: ShardTensorSpec, target: ShardTensorSpec) -> list[int]:
@@ -45,8 +49,10 @@ def traffic(source: ShardTensorSpec, target: ShardTensorSpec) -> int:
     return most
 
 
-def exchange(source: ShardTensorSpec, target: ShardTensorSpec, communicates: bool = True) -> Exchange:
-    """Plan a movement without caching it, for layouts that depend on values."""
+def exchange(
+    source: ShardTensorSpec, target: ShardTensorSpec, communicates: bool = True, number: int = 0, rounds: int = 1
+) -> Exchange:
+    """Plan a movement, or one of its rounds, without caching it, for layouts that depend on values."""
     grid, summed = source.grid, _summed_axes(source, target)
     # Among replicas, a rank asks the one that shares its position.
     replicated = [axis for axis in range(len(grid.shape)) if axis not in source.cut_axes and axis not in summed]
@@ -56,13 +62,13 @@ def exchange(source: ShardTensorSpec, target: ShardTensorSpec, communicates: boo
         if any(at[axis] != grid.coordinate[axis] for axis in replicated):
             continue
         theirs = _wanted(source, target, at)
-        if theirs is not None and (common := intersect(held, theirs)) is not None:
+        if theirs is not None and (common := share_of(intersect(held, theirs), number, rounds)) is not None:
             sends[peer] = Selection(common, held)
-        if wanted is not None and (common := intersect(source.box(at), wanted)) is not None:
+        if wanted is not None and (common := share_of(intersect(source.box(at), wanted), number, rounds)) is not None:
             receives[peer] = Selection(common, wanted)
     later = frozenset(peer for peer in receives if any(grid.coordinates[peer][axis] for axis in summed))
     stays_cut = source.cut_axes == target.cut_axes and not (source.partial or target.partial)
-    return Exchange(grid, sends, receives, target.local_shape, communicates, later, stays_cut)
+    return Exchange(grid, sends, receives, target.local_shape, communicates, later, stays_cut, rounds > 1)
 
 
 @functools.lru_cache(maxsize=16384)
@@ -82,6 +88,19 @@ def _halfway(source: ShardTensorSpec, target: ShardTensorSpec) -> ShardTensorSpe
     return target.with_cuts({longest: Cut.balanced(sides, target.shape[longest])})
 
 
+@functools.lru_cache(maxsize=4096)
+def _rounds(source: ShardTensorSpec, target: ShardTensorSpec, smallest: int) -> list[Exchange]:
+    """The rounds of a gather, if it is large. A rank packs a copy of its shard for each that wants it."""
+    copies = math.prod(source.grid.sides(set(source.cut_axes) - set(target.cut_axes)).values())
+    if copies == 1 or source.partial or target.partial or not (received := traffic(source, target)):
+        return []
+    buffers = (copies - 1) * source.largest_shard + received
+    count = math.ceil(buffers / max(smallest, target.largest_shard * _ROUND_SHARE))
+    if count == 1 or not (source.is_partition and target.is_partition):
+        return []
+    return [exchange(source, target, True, number, count) for number in range(count)]
+
+
 def move(
     local: Tensor,
     source: ShardTensorSpec,
@@ -92,7 +111,20 @@ def move(
     """This rank's shard under ``target``. It may be a view of ``local``."""
     if source is target:
         return local
-    return start_move(local, source, target, order, combine)()
+    if source.partial and (halfway := _halfway(source, target)):
+        return move(_plan(source, halfway)(local, order, combine), halfway, target, order)
+    smallest = _CPU_ROUND if local.device.type == "cpu" else _ACCELERATOR_ROUND
+    rounds = _rounds(source, target, smallest // local.itemsize)
+    if not rounds:
+        return start_move(local, source, target, order, combine)()
+
+    def gather(shard: Tensor) -> list[Tensor]:
+        result = strides.empty(target.local_shape, order, shard)
+        for each in rounds:
+            each.start(shard, order, into=result)()
+        return [result]
+
+    return (opaque.record(gather, local) if is_recording() else gather(local))[0]
 
 
 def start_move(
@@ -139,10 +171,16 @@ def move_back(
 
 def from_first_rank(local: Tensor, grid: Grid) -> Tensor:
     """A copy of the first rank's tensor, on every rank."""
-    owned = Cut.from_lengths(grid.sides(range(len(grid.shape))), [1] + [0] * (grid.size - 1))
-    source = ShardTensorSpec.whole(grid, (1, *local.shape)).with_cuts({0: owned})
-    shared = move(local[None][: source.local_shape[0]], source, source.gathered([0]))
-    return torch.empty_like(local).copy_(shared[0])
+    sides, count = grid.sides(range(len(grid.shape))), local.numel()
+    whole, order = ShardTensorSpec.whole(grid, (count,)), strides.order_of(local.stride())
+    spec = whole.with_cuts({0: Cut.from_lengths(sides, [count] + [0] * (grid.size - 1))})
+    flat = local.permute(order).reshape(-1) if grid.rank == 0 else local.new_empty(0)
+    if grid.size > 2 and local.nbytes >= LARGE:  # The first rank sends each element once, and all pass their parts on.
+        scattered = whole.with_cuts({0: Cut.balanced(sides, count)})
+        flat, spec = move(flat, spec, scattered), scattered
+    flat = move(flat, spec, whole)
+    flat = flat.clone() if shares_memory(flat, local) else flat
+    return flat.as_strided(local.shape, strides.dense_strides(local.shape, order))
 
 
 def start_sum(term: Tensor, grid: Grid) -> Callable[[], Tensor]:
