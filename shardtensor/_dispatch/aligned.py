@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,11 @@ from shardtensor._base import context as _context
 from shardtensor._base.errors import ShardingError
 from shardtensor._base.trees import tensors_in
 from shardtensor._communication.movement import move
-from shardtensor._dispatch import equations
+from shardtensor._dispatch import equations, pieces
 from shardtensor._dispatch.call import Call
 from shardtensor._dispatch.fallback import report_gather
 from shardtensor._dispatch.layouts import Cuts, Operand, choose_cuts, free_axes, spec_for
+from shardtensor._dispatch.pieces import Divided, Limit
 from shardtensor._dispatch.registry import Rule
 from shardtensor._layout import strides
 from shardtensor._layout.spec import ShardTensorSpec
@@ -76,17 +77,36 @@ class AlignedPlan:
             if (i in self.lost or self.in_place) and _spread(new) < _spread(old) and new.largest_shard >= largest
         ]
         self.equation, self.cuts = parsed, cuts
+        # A copy to another device may still be under way when it returns, so its pieces could not be joined.
+        self._limits = [] if "device" in call.kwargs else self._exceeded_limits()
         self.is_idle = any(not cut.part(grid.coordinate) for cut in cuts.values())
         self.dtypes = [meta if meta is None else meta.dtype for meta in self.metas]
         self.must_rehearse = any(0 in cut.lengths for cut in cuts.values()) and not self.may_fail
         #: Whether each rank just runs the op on the shards that it has.
         self.is_direct = (
             self.inputs == specs
-            and not (self.in_place or self.may_fail or self.is_idle or self.must_rehearse)
+            and not (self.in_place or self.may_fail or self.is_idle or self.must_rehearse or self._limits)
             and all(computed is returned for computed, returned, _ in filter(None, self.outputs))
             and not any(tensor.is_complex() for tensor in call.tensors)
             and (not self.keeps_contiguity or call.op is torch.ops.aten.native_layer_norm.default)
         )
+
+    def _exceeded_limits(self) -> list[Limit]:
+        """The limits on a local call that some rank's would pass."""
+        tensors = list(zip(self.equation.inputs, self.inputs, strict=True))
+        results = zip(self.equation.outputs, self.outputs, strict=True)
+        tensors += [(labels, output[0]) for labels, output in results if output]
+        limits = [Limit.of(labels, spec.shape) for labels, spec in tensors]
+        if self.rule.is_by_rows:
+            limits.append(Limit(limits[0].labels, pieces.MOST_ROWS))
+        longest = self.equation.lengths | {label: max(cut.lengths) for label, cut in self.cuts.items()}
+        return [limit for limit in limits if math.prod(longest[label] for label in limit.labels) > limit.positions]
+
+    def limited(self, function: Callable[..., Any], in_place: bool) -> Callable[..., Any]:
+        """The op as a function of shards or of blocks, made safe for any size."""
+        if not self._limits:
+            return function
+        return Divided(function, self.equation.inputs, () if in_place else self.equation.outputs, self._limits)
 
     def _rehearse(self, call: Call) -> None:
         """Ranks with nothing to do skip the op, so all try it on one element, to share its errors and dtypes."""
@@ -113,9 +133,10 @@ class AlignedPlan:
         return tuple(self._wrap(call, i, None if result is None else result[i]) for i in range(len(self.outputs)))
 
     def _run(self, call: Call, shards: Sequence[Tensor]) -> Any:
+        run = self.limited(lambda *parts: call.run_on(parts), self.in_place)
         if self.may_fail and any(spec.cut_axes for spec in self.inputs):
-            return call.grid.agree(lambda: None if self.is_idle else call.run_on(shards))
-        return None if self.is_idle else call.run_on(shards)
+            return call.grid.agree(lambda: None if self.is_idle else run(*shards))
+        return None if self.is_idle else run(*shards)
 
     def _write(self, call: Call) -> Tensor:
         target, *others = call.tensors

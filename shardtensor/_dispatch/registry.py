@@ -29,6 +29,8 @@ class Rule:
     may_fail: MayFail = False
     #: Whether to make a dim whole by sharding another for the duration of the op, rather than by gathering.
     reshards: bool = False
+    #: Whether its kernel starts a block of threads for each position of its first operand, and so takes only so many.
+    is_by_rows: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,9 +90,11 @@ def _registrar(table: dict[OpOverload, Any], ops: tuple[Any, ...], entry: Callab
     return register
 
 
-def rule(*ops: Any, additive: bool = False, may_fail: MayFail = False, reshards: bool = False) -> Callable[[F], F]:
+def rule(
+    *ops: Any, additive: bool = False, may_fail: MayFail = False, reshards: bool = False, is_by_rows: bool = False
+) -> Callable[[F], F]:
     """Register a function of an op's arguments that returns its equation, or None."""
-    return _registrar(rules, ops, lambda function: Rule(function, additive, may_fail, reshards))
+    return _registrar(rules, ops, lambda function: Rule(function, additive, may_fail, reshards, is_by_rows))
 
 
 def handler(*ops: Any, always: bool = False, dynamic: bool = False, updates_plain: bool = False) -> Callable[[F], F]:

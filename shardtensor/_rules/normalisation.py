@@ -16,20 +16,20 @@ from shardtensor._rules.statistics import is_usable, normalise, normalise_backwa
 aten = torch.ops.aten
 
 
-@rule(aten.native_layer_norm.default, aten._fused_rms_norm.default, reshards=True)
+@rule(aten.native_layer_norm.default, aten._fused_rms_norm.default, reshards=True, is_by_rows=True)
 def layer_norm(x: Tensor, normalized_shape: Sequence[int], *_: Any) -> str:
     """Each position is normalised on its own, so only the normalised dims must be whole."""
     positions = "..." + "_" * len(normalized_shape)
     return f"{positions},*->{positions}"
 
 
-@rule(aten.native_layer_norm_backward.default, reshards=True)
+@rule(aten.native_layer_norm_backward.default, reshards=True, is_by_rows=True)
 def layer_norm_backward(grad: Tensor, x: Tensor, normalized_shape: Sequence[int], *_: Any) -> str:
     positions = "..." + "_" * len(normalized_shape)
     return f"{positions},{positions},{positions},{positions},*->{positions},*"
 
 
-@rule(aten._fused_rms_norm_backward.default, reshards=True)
+@rule(aten._fused_rms_norm_backward.default, reshards=True, is_by_rows=True)
 def rms_norm_backward(grad: Tensor, x: Tensor, normalized_shape: Sequence[int], *_: Any) -> str:
     positions = "..." + "_" * len(normalized_shape)
     return f"{positions},{positions},{positions},*->{positions},*"
