@@ -5,10 +5,11 @@ A handler that meets arguments which torch would refuse returns NotImplemented, 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from shard_utils._products.autocast import to_autocast_dtype
 from shard_utils._products.contraction import contract, linear
 from shard_utils._products.schedules import Product
 from shardtensor._base.context import local_kernel
+from shardtensor._communication.exchange import accumulation_dtype
 from shardtensor._dispatch.registry import has_own_backward
 from shardtensor._tensor.local import grid_of
 from shardtensor._tensor.tensor import ShardTensor
@@ -199,9 +201,19 @@ def _register_op(op: Any, added: Any, equation: str) -> None:
         result, bias = result if alpha == 1 else result * alpha, bias.expand(result.shape)
         return result.add(bias if beta else torch.zeros_like(bias), alpha=beta).contiguous()
 
-    ShardTensor.register_dispatch_handler(op, run)
-    if added:
-        ShardTensor.register_dispatch_handler(added, run_and_add)
+    for variant, function in ((op, run), (added, run_and_add)):
+        if variant:
+            ShardTensor.register_dispatch_handler(variant, function)
+        if variant and "dtype" in variant.overloadpacket.overloads():
+            ShardTensor.register_dispatch_handler(variant.overloadpacket.dtype, functools.partial(_widened, function))
+
+
+def _widened(product: Callable[..., Tensor], *args: Any, **factors: float) -> Tensor:
+    """A product with ``out_dtype``. Half types multiply exactly in float32, so casting first gives the same sums."""
+    *added, left, right, dtype = args
+    if left.dtype != right.dtype or dtype not in (left.dtype, accumulation_dtype(left.dtype)):
+        return NotImplemented
+    return product(*(tensor.to(dtype) for tensor in (*added, left, right)), **factors)
 
 
 _register_op(aten.mm.default, aten.addmm.default, "ik,kj->ij")
