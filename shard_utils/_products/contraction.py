@@ -13,6 +13,7 @@ from torch.autograd import Function
 from shard_utils._products.multiplication import Factors, both_gradients, is_local, multiply, summed_product
 from shard_utils._products.schedules import Product, term_spec
 from shardtensor._base.context import defers_sums, local_kernel
+from shardtensor._dispatch import pieces
 from shardtensor._dispatch.layouts import Operand
 from shardtensor._layout.plans import cached_plan
 from shardtensor._layout.spec import ShardTensorSpec
@@ -110,6 +111,12 @@ def _projected(spec: ShardTensorSpec, width: int) -> ShardTensorSpec:
     return spec.with_dims([*spec.dims[:-1], (width, None)])
 
 
+def _linear_in_pieces(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    labels = (*map(str, range(x.ndim - 1)), None)
+    limit = pieces.Limit.of(labels, (*x.shape[:-1], max(weight.shape)))
+    return pieces.Divided(lambda part: F.linear(part, weight, bias), [labels], [labels], [limit])(x)
+
+
 def _project(x: ShardTensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     spec = x._shards.spec.summed
     out = _projected(spec, len(weight))
@@ -118,7 +125,8 @@ def _project(x: ShardTensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     is_streamed = x._shards.is_lazy or policy.is_worth_streaming(size)
     with local_kernel():
         if not (is_streamed and spec.largest_shard and out.largest_shard and weight.device == x.device):
-            return assemble(F.linear(fetch(x, spec), weight, bias), out)
+            is_huge = max(spec.largest_shard, out.largest_shard) > pieces.MOST_ELEMENTS
+            return assemble((_linear_in_pieces if is_huge else F.linear)(fetch(x, spec), weight, bias), out)
         parameters = [weight] if bias is None else [weight, bias]
         inputs = [lazy.node_of(x, spec), *(lazy.node_of(each, spec_of(each, spec.grid)) for each in parameters)]
         policy.before_use(inputs[:1], is_additive=False)

@@ -16,6 +16,7 @@ from shardtensor._base.context import defers_sums
 from shardtensor._base.errors import format_bytes
 from shardtensor._communication.exchange import accumulation_dtype
 from shardtensor._communication.movement import move, traffic
+from shardtensor._dispatch import pieces
 from shardtensor._dispatch.layouts import Operand, spec_for
 from shardtensor._layout.block import domain_for
 from shardtensor._layout.spec import ShardTensorSpec as Spec
@@ -105,9 +106,14 @@ def is_local(factors: Factors, plan: Schedule) -> bool:
 
 def local_product(product: Product, is_term: bool, left: Tensor, right: Tensor) -> Tensor:
     """A term of a longer sum is wide, so that it neither overflows nor rounds before the terms are added."""
-    if not is_term or (wide := accumulation_dtype(left.dtype)) == left.dtype:
-        return torch.einsum("{},{}->{}".format(*product), left, right)
     lengths = dict(zip(product.left + product.right, left.shape + right.shape, strict=True))
+    if max(left.numel(), right.numel(), math.prod(lengths[label] for label in product.out)) > pieces.MOST_ELEMENTS:
+        *inputs, output = terms = [tuple(labels) for labels in product]
+        limits = [pieces.Limit(labels, pieces.MOST_ELEMENTS) for labels in terms]
+        return pieces.Divided(functools.partial(local_product, product, is_term), inputs, [output], limits)(left, right)
+    wide = accumulation_dtype(left.dtype)
+    if not is_term or wide == left.dtype:
+        return torch.einsum("{},{}->{}".format(*product), left, right)
     natural = product.natural().out
     rows, columns = ("".join(label for label in natural if label not in other) for other in product[1::-1])
 
