@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shard_utils._kernels.plain import masked_logit, plain_attention, plain_outer_projection
+from shard_utils._kernels.attention import masked_logit
+from shard_utils._kernels.plain import plain_attention, plain_outer_projection
 
 _TRIANGLES = {"outgoing": "...ikc,...jkc->...ijc", "incoming": "...kic,...kjc->...ijc"}
 

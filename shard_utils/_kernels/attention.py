@@ -63,9 +63,10 @@ class Attention(NamedTuple):
     def unscaled(self) -> Attention:
         return self._replace(scale=0.9 / math.sqrt(self.widths[0]))
 
-    def example(self, device: torch.device) -> list[Tensor]:
-        # Some libraries keep their kernels for over 100 tokens.
-        queries, keys = (19, 69) if device.type == "cpu" else (103, 133)
+    def examples(self, device: torch.device) -> list[list[Tensor]]:
+        """An ordinary call, and then calls in which the mask, or else each bias, hides every key from a query."""
+        # cuEquivariance keeps its kernels for over 200 queries.
+        queries, keys = (19, 69) if device.type == "cpu" else (203, 233)
         batch, draw = [2] * self.batch_dims, sampler(device)
         shape = (*batch, queries, keys)
 
@@ -79,7 +80,16 @@ class Attention(NamedTuple):
         tensors += [spanning(bias.spans, bias.dtype) for bias in self.biases]
         if self.mask:
             tensors.append((spanning(self.mask.spans, torch.float32) > 0.5) == self.mask.hides)
-        return tensors
+        hiding: dict[int, float] = {place: masked_logit(bias.dtype) for place, bias in enumerate(self.biases, 3)}
+        if self.mask:
+            gives_nan = self.mask.fill == -math.inf and not self.is_safe
+            hiding = {} if gives_nan else {len(tensors) - 1: self.mask.hides}
+        calls = [tensors]
+        for place, value in hiding.items():
+            term = tensors[place].clone()
+            term[(0,) * (term.ndim - 1)] = value
+            calls.append([*tensors[:place], term, *tensors[place + 1 :]])
+        return calls
 
     def empty_outputs(self, tensors: Tensors, with_statistics: bool = False) -> list[Tensor]:
         q, count = tensors[0], 2 if with_statistics or self.is_partial else 0
@@ -108,6 +118,11 @@ class Attention(NamedTuple):
         result, peak, total = outputs
         total = total.masked_fill(total == 0, 1) if self.is_safe else total
         return [finite(peak), total.reciprocal(), torch.linalg.vecdot(grad.to(self.wide), result.to(self.wide))]
+
+
+def masked_logit(dtype: torch.dtype) -> float:
+    """Finite in every dtype, so that a row with nothing to attend to gives no NaN."""
+    return max(-1e9, torch.finfo(dtype).min / 2)
 
 
 def finite(peak: Tensor) -> Tensor:

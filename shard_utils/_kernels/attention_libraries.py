@@ -7,7 +7,6 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from shard_utils._kernels.attention import Attention
 from shard_utils._kernels.interface import Backend, Tensors, blocks, by_autograd, pick
@@ -56,8 +55,10 @@ def _rows_and_heads(form: Attention) -> tuple[int, int] | None:
 
 
 def _cuequivariance_accepts(form: Attention) -> bool:
-    """In float32 it multiplies in TF32, whatever torch's settings."""
-    fits = form.dtype in _HALVES and form.widths[0] == form.widths[1] <= 128 and not form.widths[0] % 8
+    """For other widths, its function would hold all of the logits."""
+    width = form.widths[0]
+    widest, step = (128, 8) if form.dtype in _HALVES else (32, 4)
+    fits = form.dtype != torch.float64 and width == form.widths[1] <= widest and not width % step
     is_its_mask = form.mask is not None and form.mask.fill == _CUEQUIVARIANCE_FILL
     return fits and is_its_mask and not form.is_partial and _rows_and_heads(form) is not None
 
@@ -67,7 +68,11 @@ def _cuequivariance(form: Attention, tensors: Tensors) -> Tensors:
     assert dims and form.mask
     q, k, v, bias, mask = (t.movedim(dims, (-4, -3))[(None,) * (5 - t.ndim)] for t in tensors)
     attend = importlib.import_module("cuequivariance_torch").triangle_attention
-    result: Tensor = attend(q, k, v, bias, mask=~mask if form.mask.hides else mask, scale=form.scale)
+    shown = ~mask if form.mask.hides else mask
+    # Where a row has no keys, some of its kernels give zeros, and backward starts from a log-sum-exp rounded to -1e9.
+    is_blind = ~shown.any(-1, keepdim=True)
+    result = attend(q, k, v, bias, mask=shown | is_blind, scale=form.scale)
+    result = torch.where(is_blind, v.mean(-2, keepdim=True), result)
     return [(result if form.batch_dims == 3 else result[0]).movedim((-4, -3), dims)]
 
 

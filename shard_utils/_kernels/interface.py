@@ -34,8 +34,8 @@ class Form(Hashable, Protocol):
     def needs_grad(self) -> tuple[bool, ...]:
         """For each tensor of the call."""
 
-    def example(self, device: torch.device) -> list[Tensor]:
-        """Small tensors of awkward shapes and strides."""
+    def examples(self, device: torch.device) -> list[list[Tensor]]:
+        """The operands of calls that a backend must get right: small tensors of awkward shapes and strides."""
 
     def empty_outputs(self, tensors: Tensors, with_statistics: bool = False) -> list[Tensor]: ...
 

@@ -19,6 +19,8 @@ class OuterProjection(NamedTuple):
     """
 
     dtype: torch.dtype
+    #: Of the two factors and of the result.
+    widths: tuple[int, int, int]
     needs_grad: tuple[bool, ...]
 
     @property
@@ -28,10 +30,11 @@ class OuterProjection(NamedTuple):
     def unscaled(self) -> OuterProjection:
         return self
 
-    def example(self, device: torch.device) -> list[Tensor]:
-        draw = sampler(device)
-        a, b = draw((2, 11, 35, 9), self.dtype).transpose(1, 2), draw((2, 35, 7, 5), self.dtype)
-        return [a, b, draw((19, 9, 5), self.dtype), 9 + draw((2, 11, 7), accumulation_dtype(self.dtype)).abs()]
+    def examples(self, device: torch.device) -> list[list[Tensor]]:
+        draw, (left, right, out) = sampler(device), self.widths
+        a, b = draw((2, 11, 35, left), self.dtype).transpose(1, 2), draw((2, 35, 7, right), self.dtype)
+        divisor = 9 + draw((2, 11, 7), accumulation_dtype(self.dtype)).abs()
+        return [[a, b, draw((out, left, right), self.dtype), divisor]]
 
     def empty_outputs(self, tensors: Tensors, with_statistics: bool = False) -> list[Tensor]:
         a, _, weight, divisor = tensors

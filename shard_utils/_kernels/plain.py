@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Function, forward_ad
 
-from shard_utils._kernels.attention import Attention, Bias, Mask
+from shard_utils._kernels.attention import Attention, Bias, Mask, masked_logit
 from shard_utils._kernels.interface import Backend, Tensors
 from shard_utils._kernels.outer import OuterProjection
 from shard_utils._kernels.selection import choose
@@ -42,11 +42,6 @@ class _Kernel(Function):
 
 def needing_grad(tensors: Tensors) -> tuple[bool, ...]:
     return tuple(torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors)
-
-
-def masked_logit(dtype: torch.dtype) -> float:
-    """Finite in every dtype, so that a row with nothing to attend to gives no NaN."""
-    return max(-1e9, torch.finfo(dtype).min / 2)
 
 
 def in_domain_parallel() -> bool:
@@ -109,5 +104,5 @@ def plain_outer_projection(a: Tensor, b: Tensor, weight: Tensor, count: Tensor |
         weight.unflatten(1, (a.shape[-1], b.shape[-1])),
         divisor.expand(shape).reshape(-1, *shape[-2:]),
     ]
-    form = OuterProjection(a.dtype, needing_grad(tensors))
+    form = OuterProjection(a.dtype, (a.shape[-1], b.shape[-1], len(weight)), needing_grad(tensors))
     return _Kernel.apply(choose(form, a.device), form, *tensors).reshape(*shape, -1)

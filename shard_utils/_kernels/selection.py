@@ -14,6 +14,7 @@ from shard_utils._kernels import attention, attention_libraries, flash, outer, t
 from shard_utils._kernels.interface import Backend, Form
 from shard_utils._kernels.self_check import KernelCheck, check, in_isolation
 from shardtensor._base.errors import warn_user
+from shardtensor._torch import allows_tf32
 
 #: For each kernel, the best first. The last is the PyTorch path, against which the others are checked.
 BACKENDS = {
@@ -65,7 +66,9 @@ def choose(form: Form, device: torch.device, grid: Any = None) -> Backend:
     forced = _forced()
     for backend in candidates:
         is_wanted = backend.name == forced if forced else device.type in backend.devices
-        if is_wanted and backend.accepts(form) and _is_trusted(backend, form.unscaled(), device, grid, bool(forced)):
+        if not (is_wanted and backend.accepts(form)):
+            continue
+        if _is_trusted(backend, form.unscaled(), device, grid, bool(forced), allows_tf32()):
             chosen = backend
             break
     for scope in _scopes:
@@ -74,12 +77,12 @@ def choose(form: Form, device: torch.device, grid: Any = None) -> Backend:
 
 
 @functools.cache
-def _is_trusted(backend: Backend, form: Form, device: torch.device, grid: Any, is_forced: bool) -> bool:
+def _is_trusted(backend: Backend, form: Form, device: torch.device, grid: Any, is_forced: bool, is_tf32: bool) -> bool:
     if device.type == "cuda" and not torch.cuda.is_available():
         return backend.package in (None, "triton")  # Fake tensors, for a machine with a CUDA build of torch.
 
     def verdicts() -> list[KernelCheck]:
-        ours = check(backend, BACKENDS[form.kernel][-1], form, device)
+        ours = check(backend, BACKENDS[form.kernel][-1], form, device, is_tf32)
         return [ours] if grid is None else grid.all_objects(ours)
 
     found = in_isolation(verdicts)
@@ -108,7 +111,9 @@ def check_kernels(device: torch.device | str) -> list[KernelCheck]:
             for backend in (backend for backend in backends if device.type in backend.devices):
                 form = next((f for f in _usual_forms(dtype) if f.kernel == kernel and backend.accepts(f)), None)
                 if form:
-                    found.append(in_isolation(functools.partial(check, backend, reference, form, device)))
+                    found.append(
+                        in_isolation(functools.partial(check, backend, reference, form, device, allows_tf32()))
+                    )
     return found
 
 
@@ -119,4 +124,4 @@ def _usual_forms(dtype: torch.dtype) -> list[Form]:
         mask=attention.Mask((True, False, False, True), -1e9, True),
         needs_grad=(*plain.needs_grad, True, False),
     )
-    return [triangle, plain, outer.OuterProjection(dtype, (True, True, True, False))]
+    return [triangle, plain, outer.OuterProjection(dtype, (32, 32, 128), (True, True, True, False))]

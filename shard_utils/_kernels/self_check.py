@@ -43,20 +43,22 @@ def in_isolation(work: Callable[[], T]) -> T:
 
 
 @functools.cache
-def check(backend: Backend, reference: Backend, form: Form, device: torch.device) -> KernelCheck:
+def check(backend: Backend, reference: Backend, form: Form, device: torch.device, allows_tf32: bool) -> KernelCheck:
+    """``allows_tf32`` is torch's present setting, which picks other binaries."""
     verdict = functools.partial(KernelCheck, form.kernel, backend.name, form.dtype)
     try:
         if backend.package and importlib.util.find_spec(backend.package) is None:
             return verdict("not installed", f"{backend.package} is not installed")
-        tensors = form.example(device)
-        expected, actual = (_results(each, form, tensors) for each in (reference, backend))
-        errors = {name: _error(actual[name], wanted) for name, wanted in expected.items()}
+        errors: list[tuple[str, float]] = []
+        for tensors in form.examples(device):
+            expected, actual = (_results(each, form, tensors) for each in (reference, backend))
+            errors += [(name, _error(actual[name], wanted)) for name, wanted in expected.items()]
     except Exception as error:
         return verdict("failed", f"{type(error).__name__}: {str(error).strip()[-300:]}")
-    is_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    is_tf32 = device.type == "cuda" and allows_tf32
     tolerance = _TOLERANCES[torch.float16 if is_tf32 and form.dtype == torch.float32 else form.dtype]
-    wrong = [f"{name} is off by {error:.1e}" for name, error in errors.items() if not error <= tolerance]
-    return verdict("failed", ", ".join(wrong)) if wrong else verdict("passed")
+    wrong = {name: f"{name} is off by {error:.1e}" for name, error in errors if not error <= tolerance}
+    return verdict("failed", ", ".join(wrong.values())) if wrong else verdict("passed")
 
 
 def _results(backend: Backend, form: Form, tensors: Tensors) -> dict[str, Tensor]:

@@ -1,7 +1,11 @@
 """The Triton kernels. Importing this module imports Triton.
 
-A *matrix* is a batch of them, passed as ``(pointer, batch strides, row stride, column stride)``. A stride of zero
-broadcasts. Every index is widened to 64 bits before it meets a stride, and every product accumulates in float32.
+A *matrix* is a batch of them, passed as ``(pointer, batch strides, row stride, step)``. Its columns are adjacent, its
+strides count steps of elements, and a stride of zero broadcasts. Every index is widened to 64 bits before it meets a
+stride, and every product accumulates in float32.
+
+Triton builds a kernel anew for each integer argument that is 1, is a multiple of 16, or needs 64 bits. So lengths and
+strides come ``disguised``, and the binary that passed its check serves every call of its form.
 """
 
 # Triton reads annotations as types of its own.
@@ -11,13 +15,30 @@ broadcasts. Every index is widened to 64 bits before it meets a stride, and ever
 import triton
 import triton.language as tl
 
+_DISGUISE = tl.constexpr(2**62)
+
+
+def disguised(*numbers: int) -> tuple[int, ...]:
+    """Each as an odd number of 63 bits."""
+    return tuple(_DISGUISE.value + 2 * number + 1 for number in numbers)
+
+
+@triton.jit
+def _number(disguise):
+    return (disguise - _DISGUISE) >> 1
+
+
+@triton.jit
+def _length(disguise):
+    return _number(disguise).to(tl.int32)
+
 
 @triton.jit
 def _position(index, sizes):
     """The index along each batch dim."""
     at = ()
     for dim in tl.static_range(len(sizes)):
-        size = sizes[len(sizes) - 1 - dim]
+        size = _number(sizes[len(sizes) - 1 - dim])
         at = (index % size,) + at
         index = index // size
     return at
@@ -25,17 +46,17 @@ def _position(index, sizes):
 
 @triton.jit
 def _span(block, length, BLOCK: tl.constexpr):
-    """A block of indices, and which of them exist."""
+    """A block of indices, which of them exist, and how many do in all."""
     indices = block * BLOCK + tl.arange(0, BLOCK).to(tl.int64)
-    return indices, indices < length
+    return indices, indices < length, length
 
 
 @triton.jit
 def _pointers(matrix, at, rows, columns):
-    pointer = matrix[0]
+    steps = rows[0] * _number(matrix[2])
     for dim in tl.static_range(len(at)):
-        pointer += at[dim] * matrix[1][dim]
-    return pointer + rows[0][:, None] * matrix[2] + columns[0][None, :] * matrix[3]
+        steps += at[dim] * _number(matrix[1][dim])
+    return matrix[0] + (steps * matrix[3])[:, None] + columns[0][None, :]
 
 
 @triton.jit
@@ -50,25 +71,27 @@ def _store(matrix, at, rows, columns, values):
 
 @triton.jit
 def _load_term(term, at, rows, keys):
-    """Of a bias or a mask. One that all queries share has no row stride, and is read as a single row."""
-    if len(term) == 3:
-        return _load((term[0], term[1], 0, term[2]), at, _span(0, 1, 1), keys)
-    else:
-        return _load(term, at, rows, keys)
+    """Of a bias or a mask, which is a matrix and whether it has rows and keys. Its rows are padded to whole steps."""
+    down, across = _span(0, 1, 1), _span(0, 1, 1)
+    if term[1]:
+        down = rows
+    if term[2]:
+        across = keys[0], keys[0] < tl.cdiv(keys[2], term[0][3]) * term[0][3]
+    return _load(term[0], at, down, across)
 
 
 @triton.jit
 def _logits(q, k, terms, at, rows, keys, HIDES: tl.constexpr, LOGITS: tl.constexpr, PRECISION: tl.constexpr):
     """A block of logits, and which of them depend on the queries and keys."""
-    scale, biases, masks, fill = terms
-    logits = tl.dot(q, tl.trans(k), input_precision=PRECISION) * scale
-    for place in tl.static_range(len(biases)):
-        logits = (logits + _load_term(biases[place], at, rows, keys).to(tl.float32)).to(LOGITS).to(tl.float32)
+    # The scale, the biases, the masks and the fill. Unpacking them would turn their constants into values.
+    logits = tl.dot(q, tl.trans(k), input_precision=PRECISION) * terms[0]
+    for place in tl.static_range(len(terms[1])):
+        logits = (logits + _load_term(terms[1][place], at, rows, keys).to(tl.float32)).to(LOGITS).to(tl.float32)
     exists = rows[1][:, None] & keys[1][None, :]
     is_free = exists
-    for place in tl.static_range(len(masks)):
-        is_free = is_free & (_load_term(masks[place], at, rows, keys) != HIDES)
-        logits = tl.where(is_free, logits, fill).to(LOGITS).to(tl.float32)
+    for place in tl.static_range(len(terms[2])):
+        is_free = is_free & (_load_term(terms[2][place], at, rows, keys) != HIDES)
+        logits = tl.where(is_free, logits, terms[3]).to(LOGITS).to(tl.float32)
     return tl.where(exists, logits, float("-inf")), is_free
 
 
@@ -88,17 +111,19 @@ def attention_forward(
     LOGITS: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
     """One block of queries against all keys, with a running softmax."""
-    program, count = tl.program_id(0).to(tl.int64), tl.cdiv(lengths[0], BLOCK)
-    at, rows = _position(program // count, sizes), _span(program % count, lengths[0], BLOCK)
-    key_channels, value_channels = _span(0, lengths[2], WIDTH), _span(0, lengths[3], WIDTH)
+    program, count = tl.program_id(0).to(tl.int64), tl.cdiv(_length(lengths[0]), BLOCK)
+    at, rows = _position(program // count, sizes), _span(program % count, _length(lengths[0]), BLOCK)
+    key_channels, value_channels = _span(0, KEY_WIDTH, WIDTH), _span(0, VALUE_WIDTH, WIDTH)
     q = _load(queries, at, rows, key_channels)
     peak = tl.full((BLOCK, 1), float("-inf"), tl.float32)
     total, result = tl.zeros((BLOCK, 1), tl.float32), tl.zeros((BLOCK, WIDTH), tl.float32)
-    for block in range(tl.cdiv(lengths[1], BLOCK)):
-        columns = _span(block, lengths[1], BLOCK)
+    for block in range(tl.cdiv(_length(lengths[1]), BLOCK)):
+        columns = _span(block, _length(lengths[1]), BLOCK)
         k, v = _load(keys, at, columns, key_channels), _load(values, at, columns, value_channels)
         logits, _ = _logits(q, k, terms, at, rows, columns, HIDES, LOGITS, PRECISION)
         highest = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
@@ -142,18 +167,20 @@ def attention_backward(
     LOGITS: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
     """The gradients of one block of keys and values, or of one block of queries."""
-    program, count = tl.program_id(0).to(tl.int64), tl.cdiv(lengths[OF_KEYS], BLOCK)
-    at, ours = _position(program // count, sizes), _span(program % count, lengths[OF_KEYS], BLOCK)
-    key_channels, value_channels = _span(0, lengths[2], WIDTH), _span(0, lengths[3], WIDTH)
+    program, count = tl.program_id(0).to(tl.int64), tl.cdiv(_length(lengths[OF_KEYS]), BLOCK)
+    at, ours = _position(program // count, sizes), _span(program % count, _length(lengths[OF_KEYS]), BLOCK)
+    key_channels, value_channels = _span(0, KEY_WIDTH, WIDTH), _span(0, VALUE_WIDTH, WIDTH)
     total = tl.zeros((BLOCK, WIDTH), tl.float32)
     if OF_KEYS:
         k, v = _load(keys, at, ours, key_channels), _load(values, at, ours, value_channels)
         of_values = tl.zeros((BLOCK, WIDTH), tl.float32)
-        for block in range(tl.cdiv(lengths[0], BLOCK)):
-            rows = _span(block, lengths[0], BLOCK)
+        for block in range(tl.cdiv(_length(lengths[0]), BLOCK)):
+            rows = _span(block, _length(lengths[0]), BLOCK)
             q, seed = _load(queries, at, rows, key_channels), _load(seeds, at, rows, value_channels)
             weights, slopes = _slopes(q, k, v, seed, terms, row_terms, at, rows, ours, HIDES, LOGITS, PRECISION)
             total = tl.dot(tl.trans(slopes.to(q.dtype)), q, total, input_precision=PRECISION)
@@ -161,8 +188,8 @@ def attention_backward(
         _store(grads[2], at, ours, value_channels, of_values)
     else:
         q, seed = _load(queries, at, ours, key_channels), _load(seeds, at, ours, value_channels)
-        for block in range(tl.cdiv(lengths[1], BLOCK)):
-            columns = _span(block, lengths[1], BLOCK)
+        for block in range(tl.cdiv(_length(lengths[1]), BLOCK)):
+            columns = _span(block, _length(lengths[1]), BLOCK)
             k, v = _load(keys, at, columns, key_channels), _load(values, at, columns, value_channels)
             _, slopes = _slopes(q, k, v, seed, terms, row_terms, at, ours, columns, HIDES, LOGITS, PRECISION)
             total = tl.dot(slopes.to(k.dtype), k, total, input_precision=PRECISION)
@@ -185,15 +212,20 @@ def attention_bias_backward(
     LOGITS: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
     """One block of a bias's gradient. Its ``sharers`` are consecutive in the batch, and are summed with no atomics."""
     program = tl.program_id(0).to(tl.int64)
-    down, across = tl.cdiv(lengths[0], BLOCK), tl.cdiv(lengths[1], BLOCK)
-    rows, columns = _span(program // across % down, lengths[0], BLOCK), _span(program % across, lengths[1], BLOCK)
-    key_channels, value_channels = _span(0, lengths[2], WIDTH), _span(0, lengths[3], WIDTH)
-    first, total = program // across // down * sharers, tl.zeros((BLOCK, BLOCK), tl.float32)
-    for sharer in range(sharers):
+    down, across = tl.cdiv(_length(lengths[0]), BLOCK), tl.cdiv(_length(lengths[1]), BLOCK)
+    rows, columns = (
+        _span(program // across % down, _length(lengths[0]), BLOCK),
+        _span(program % across, _length(lengths[1]), BLOCK),
+    )
+    key_channels, value_channels = _span(0, KEY_WIDTH, WIDTH), _span(0, VALUE_WIDTH, WIDTH)
+    first, total = program // across // down * _number(sharers), tl.zeros((BLOCK, BLOCK), tl.float32)
+    for sharer in range(_length(sharers)):
         at = _position(first + sharer, sizes)
         q, seed = _load(queries, at, rows, key_channels), _load(seeds, at, rows, value_channels)
         k, v = _load(keys, at, columns, key_channels), _load(values, at, columns, value_channels)
@@ -202,11 +234,11 @@ def attention_bias_backward(
 
 
 @triton.jit
-def _merged(block, inner_block, lengths, strides, SIDE: tl.constexpr):
-    """``SIDE`` indices of one dim by ``SIDE`` of another, as one span whose indices are offsets."""
+def _merged(block, inner_block, lengths, stride, SIDE: tl.constexpr):
+    """``SIDE`` indices of one dim by ``SIDE`` of the next, as one span whose indices are offsets."""
     places = tl.arange(0, SIDE * SIDE).to(tl.int64)
     outer, inner = block * SIDE + places // SIDE, inner_block * SIDE + places % SIDE
-    return outer * strides[0] + inner * strides[1], (outer < lengths[0]) & (inner < lengths[1])
+    return outer * stride + inner, (outer < lengths[0]) & (inner < lengths[1])
 
 
 @triton.jit
@@ -216,33 +248,35 @@ def outer_projection(
     weight,
     divisor,
     result,
-    strides,
     lengths,
     PRECISION: tl.constexpr,
+    LEFT: tl.constexpr,
+    RIGHT: tl.constexpr,
+    OUT: tl.constexpr,
     SIDE: tl.constexpr,
     DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
     """``SIDE`` by ``SIDE`` pairs and ``WIDTH`` outputs. Their products exist ``SIDE`` by ``SIDE`` channels at a time.
 
-    Each matrix has two dims merged in its rows or columns, and ``strides`` holds the strides of those.
+    Each matrix has two dims merged in its rows or columns.
     """
-    depth, height, breadth, left_width, right_width, width = lengths
+    depth, height, breadth = _length(lengths[0]), _length(lengths[1]), _length(lengths[2])
     program, across, down = tl.program_id(0).to(tl.int64), tl.cdiv(breadth, SIDE), tl.cdiv(height, SIDE)
     at, i, j = (program // across // down,), program // across % down, program % across
-    outputs, total = _span(tl.program_id(1), width, WIDTH), tl.zeros((SIDE * SIDE, WIDTH), tl.float32)
-    pairs = _merged(i, j, (height, breadth), strides[3], SIDE)
+    outputs, total = _span(tl.program_id(1), OUT, WIDTH), tl.zeros((SIDE * SIDE, WIDTH), tl.float32)
+    pairs = _merged(i, j, (height, breadth), breadth, SIDE)
     counts = tl.where(pairs[1][:, None], _load(divisor, at, pairs, _span(0, 1, 1)), 1.0)
-    for c in range(tl.cdiv(left_width, SIDE)):
-        left = _merged(i, c, (height, left_width), strides[0], SIDE)
-        for d in range(tl.cdiv(right_width, SIDE)):
-            right = _merged(j, d, (breadth, right_width), strides[1], SIDE)
+    for c in range(tl.cdiv(LEFT, SIDE)):
+        left = _merged(i, c, (height, LEFT), LEFT, SIDE)
+        for d in range(tl.cdiv(RIGHT, SIDE)):
+            right = _merged(j, d, (breadth, RIGHT), RIGHT, SIDE)
             outer = tl.zeros((SIDE * SIDE, SIDE * SIDE), tl.float32)
             for block in range(tl.cdiv(depth, DEPTH)):
                 rows = _span(block, depth, DEPTH)
                 ours, theirs = _load(a, at, rows, left), _load(b, at, rows, right)
                 outer = tl.dot(tl.trans(ours), theirs, outer, input_precision=PRECISION)
             by_pair = tl.reshape(tl.permute(tl.reshape(outer, (SIDE, SIDE, SIDE, SIDE)), (0, 2, 1, 3)), outer.shape)
-            matrix = _load(weight, at, _merged(c, d, (left_width, right_width), strides[2], SIDE), outputs)
+            matrix = tl.trans(_load(weight, (), outputs, _merged(c, d, (LEFT, RIGHT), RIGHT, SIDE)))
             total = tl.dot((by_pair / counts).to(matrix.dtype), matrix, total, input_precision=PRECISION)
-    _store(result, at, _merged(i, j, (height, breadth), strides[4], SIDE), outputs, total)
+    _store(result, at, pairs, outputs, total)

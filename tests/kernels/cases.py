@@ -25,7 +25,7 @@ FORMS = {
     "two biases": lambda dtype: attention(dtype, [(F, F, T), (T, T, T)], learned=[1], batch_dims=1, widths=(5, 19)),
     "hidden rows": lambda dtype: attention(dtype, mask=Mask((F, T, F), -math.inf, F), batch_dims=1, is_safe=True),
     "padding": lambda dtype: attention(dtype, mask=Mask((T, F, T), -math.inf, T), batch_dims=1, is_safe=True),
-    "outer": lambda dtype: OuterProjection(dtype, (T, T, T, F)),
+    "outer": lambda dtype: OuterProjection(dtype, (9, 5, 19), (T, T, T, F)),
 }
 
 
@@ -50,11 +50,11 @@ def expected(form, tensors, grad):
 
 def assert_near(actual, wanted, dtype):
     for ours, theirs in zip(actual, wanted, strict=True):
-        assert_close(ours.double(), theirs, rtol=0, atol=TOLERANCES[dtype] * float(theirs.abs().max()))
+        assert_close(ours.double(), theirs, rtol=0, atol=TOLERANCES[dtype] * max(float(theirs.abs().max()), 0.1))
 
 
 def assert_right(backend, form, device="cpu", tensors=None):
-    tensors = tensors or form.example(torch.device(device))
+    tensors = tensors or form.examples(torch.device(device))[0]
     outputs = backend.forward(form, tensors)
     grad = torch.arange(outputs[0].numel(), device=device).cos().to(form.dtype).view(outputs[0].shape)
     grads = backend.backward(form, tensors, grad, outputs if outputs[1:] else ())
@@ -65,7 +65,7 @@ def assert_right(backend, form, device="cpu", tensors=None):
 def assert_halves_merge(backend, dtype, device="cpu"):
     """As two ranks would: each takes some keys, and backward starts from the merged statistics."""
     form = FORMS["triangle"](dtype)._replace(is_partial=True)
-    tensors = form.example(torch.device(device))
+    tensors = form.examples(torch.device(device))[0]
     q, k, v, bias, mask = tensors
     halves = [[q, k[..., s, :], v[..., s, :], bias[..., s], mask[..., s]] for s in (slice(3), slice(3, None))]
     sums, peaks, totals = map(torch.stack, zip(*(backend.forward(form, half) for half in halves), strict=True))
@@ -81,7 +81,7 @@ def assert_halves_merge(backend, dtype, device="cpu"):
 
 def assert_mask_bias_absorbs_logits(backend, dtype, device="cpu"):
     form = attention(dtype, [(F, T), (T, T)], batch_dims=0)._replace(logit_dtype=dtype)
-    q, k, v, mask, bias = form.example(torch.device(device))
+    q, k, v, mask, bias = form.examples(torch.device(device))[0]
     tensors = [q, k, v, torch.full_like(mask, max(-1e9, torch.finfo(dtype).min * 0.9)), bias]
     outputs = backend.forward(form, tensors)
     of_v = backend.backward(form, tensors, torch.ones_like(q), outputs if outputs[1:] else ())[2]

@@ -52,7 +52,7 @@ def test_cuequivariance_gets_the_shapes_that_it_documents(spans):
     def triangle_attention(q, k, v, bias, mask, scale):
         (batch, rows, heads, queries, _), keys = q.shape, k.shape[3]
         assert bias.shape == (batch, 1, heads, queries, keys) and mask.shape == (batch, rows, 1, 1, keys)
-        return torch.where(mask, scale * q @ k.mT + bias, -1e9).softmax(-1) @ v
+        return torch.where(mask, scale * q @ k.mT + bias, -1e9).softmax(-1) @ v * mask.any(-1, keepdim=True)
 
     bias, mask = (tuple(letter == "T" for letter in letters) for letters in spans)
     form = cases.attention(torch.bfloat16, [bias], attention.Mask(mask, -1e9, True), [0], len(bias) - 2)
@@ -60,7 +60,8 @@ def test_cuequivariance_gets_the_shapes_that_it_documents(spans):
     with mock.patch.dict(
         sys.modules, cuequivariance_torch=types.SimpleNamespace(triangle_attention=triangle_attention)
     ):
-        cases.assert_right(attention_libraries.CUEQUIVARIANCE, form)
+        for tensors in form.examples(torch.device("cpu")):
+            cases.assert_right(attention_libraries.CUEQUIVARIANCE, form, tensors=tensors)
 
 
 def _edges():
@@ -123,6 +124,8 @@ def first_choice(fault):
         if fault == "build":
             raise RuntimeError("ptxas died")
         result, *statistics = attention.TORCH.forward(form, tensors)
+        if fault == "masked rows":
+            result = result * (sum(tensors[3:]).amax(-1, keepdim=True) > -1e8)
         return [result.roll(1, -2) if fault == "forward" else result, *statistics]
 
     def backward(form, *args):
@@ -138,6 +141,7 @@ def first_choice(fault):
     ("fault", "message"),
     [
         ("forward", "the result is off"),
+        ("masked rows", "the result is off"),
         ("bias gradient", "the gradient of operand 4 is off"),
         ("build", "RuntimeError: ptxas died"),
         ("missing", "absent is not installed"),

@@ -70,16 +70,18 @@ def test_statistics(run, check, device, dtype):
 def _far_apart(name, device):
     """One dim of each operand is spread over more than 2**31 elements. On a CPU, untouched pages cost nothing."""
     form, length = cases.FORMS[name](torch.float16), 2**31 + 2**29
+    dim = 1 if name == "outer" else -2
     if device == "cpu":
         memory = torch.frombuffer(mmap.mmap(-1, 2 * length), dtype=torch.float16)
     else:
         memory = torch.empty(length, dtype=torch.float16, device=device)
-    tensors = form.example(torch.device(device))
-    for place, tensor in enumerate(tensors[:3]):
-        rows = tensor.movedim(-2, 0).contiguous()
-        strides = ((2**31 + 2**28) // (len(rows) - 1), *rows.stride()[1:])
+    tensors = form.examples(torch.device(device))[0]
+    for place, tensor in enumerate(tensors[: 2 if name == "outer" else 3]):
+        rows = tensor.movedim(dim, 0).contiguous()
+        # The launcher would copy rows that are not aligned.
+        strides = ((2**31 + 2**28) // (len(rows) - 1) // 8 * 8, *rows.stride()[1:])
         spread = memory.as_strided(rows.shape, strides, 8192 * place).copy_(rows)
-        tensors[place] = spread.movedim(0, -2)
+        tensors[place] = spread.movedim(0, dim)
     cases.assert_right(BACKENDS[form.kernel], form, device, tensors)
 
 
@@ -111,7 +113,7 @@ def test_unmodified_models_reach_the_kernels(run, device):
         assert calls == {("attention", "triton"): 1}
 
 
-def compiled_for(architecture, forms):
+def compiled_for(architecture, forms, calls=lambda form: form.examples(torch.device("cpu"))[:1]):
     """Each kernel that the forms launch, compiled with the launcher's own arguments."""
     import triton
     from triton.backends.compiler import GPUTarget
@@ -131,8 +133,8 @@ def compiled_for(architecture, forms):
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.JITFunction, "run", build),
     ):
-        for form in forms:
-            tensors, backend = form.example(torch.device("cpu")), BACKENDS[form.kernel]
+        for form, tensors in [(each, tensors) for each in forms for tensors in calls(each)]:
+            backend = BACKENDS[form.kernel]
             outputs = backend.forward(form, tensors)
             backend.backward(form, tensors, outputs[0], outputs)
     return binaries
@@ -157,6 +159,61 @@ def test_kernels_compile_for_tensor_cores_and_fit(architecture, dtype, width):
         assert binary.asm["cubin"] and f".target sm_{architecture}" in binary.asm["ptx"]
         assert re.search(r"\bmma\b|wgmma", binary.asm["ptx"])
         assert binary.metadata.shared <= SHARED_MEMORY[architecture]
+
+
+def _other_shapes(form):
+    """Lengths of 1 and of 16, other strides, and tensors that start at odd addresses."""
+    for batch, rows, queries, keys in ((1, 1, 1, 1), (1, 16, 32, 16), (3, 1, 5, 1), (1, 2, 1, 48)):
+        if form.kernel == "attention":
+            width = form.widths[0]
+            shapes = [(batch, rows, n, width) for n in (queries, keys, keys)]
+            shapes += [(1, rows, queries, keys), (batch, 1, 1, keys)]
+        else:
+            left, right, out = form.widths
+            shapes = [
+                (batch, rows, queries, left),
+                (batch, rows, keys, right),
+                (out, left, right),
+                (batch, queries, keys),
+            ]
+        dtypes = [tensor.dtype for tensor in form.examples(torch.device("cpu"))[0]]
+        for layout in (
+            lambda x: x,
+            lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1),
+            lambda x: x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x),
+        ):
+            yield [layout(randn(*shape).to(dtype)) for shape, dtype in zip(shapes, dtypes, strict=True)]
+
+
+def test_the_binaries_that_are_checked_serve_all_lengths_and_strides():
+    forms = [cases.FORMS["triangle"](torch.bfloat16)._replace(widths=(32, 32)), cases.FORMS["outer"](torch.bfloat16)]
+    checked = compiled_for(90, forms)
+    assert {binary.hash for binary in compiled_for(90, forms, _other_shapes)} == {binary.hash for binary in checked}
+
+
+def test_a_bias_reaches_the_kernel_with_adjacent_keys_and_is_not_copied_for_each_row():
+    launcher, form = (
+        importlib.import_module("shard_utils._kernels.triton_launch"),
+        cases.FORMS["triangle"](torch.float16),
+    )
+    q, k, v, bias, mask = form.examples(torch.device("cpu"))[0]
+    with mock.patch.object(launcher, "launch") as launch:
+        launcher.attention(form, [q, k, v, bias.expand(2, -1, -1, -1), mask])
+    given = launch.call_args.args[6][1][0][0][0]
+    assert bias.stride(-1) > 1 and given.stride() == (0, 19 * 72, 72, 1) and torch.equal(given[:1], bias)
+
+
+def _assert_right_on_other_shapes(name, device):
+    form = cases.FORMS[name](torch.float32)
+    for *tensors, last in _other_shapes(form):
+        last = last.abs() + 1 if name == "outer" else last & (torch.rand(last.shape) < 0.5)
+        cases.assert_right(BACKENDS[form.kernel], form, device, [tensor.to(device) for tensor in (*tensors, last)])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])
+@pytest.mark.parametrize("name", ["triangle", "outer"])
+def test_lengths_of_one_and_odd_strides(run, name, device):
+    run(device, _assert_right_on_other_shapes, name, device)
 
 
 @pytest.mark.sweep
