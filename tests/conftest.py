@@ -4,7 +4,8 @@ import zlib
 import pytest
 
 from shardtensor._base.random_state import seed_all
-from shardtensor.testing import RankPool
+
+pytest_plugins = ["tests.devices"]
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The memory meter's profiler is chatty.
 
@@ -25,9 +26,3 @@ def pytest_collectstart(collector):
 @pytest.fixture(autouse=True)
 def seeded(request):
     seed_for(request.node)
-
-
-@pytest.fixture(scope="session")
-def ranks():
-    with RankPool(6, timeout=120) as pool:
-        yield pool

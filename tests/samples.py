@@ -15,6 +15,11 @@ def randn(*shape, dtype=torch.float64):
     return torch.randn(shape, dtype=dtype)
 
 
+def autocast(*args, **options):
+    """For the device on which this rank makes its tensors."""
+    return torch.autocast(torch.get_default_device().type, *args, **options)
+
+
 def line(whole, dim, *lengths):
     return Sharded(whole, (dim, lengths))
 

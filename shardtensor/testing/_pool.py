@@ -1,4 +1,4 @@
-"""CPU ranks that are started once and run one test after another."""
+"""Ranks that are started once and run one test after another."""
 
 from __future__ import annotations
 
@@ -8,16 +8,19 @@ import importlib
 import io
 import math
 import multiprocessing
+import os
 import pickle
 import signal
 import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from multiprocessing.connection import Connection
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
+from unittest import SkipTest
 
 import torch
 import torch.distributed as dist
@@ -25,6 +28,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardtensor._base.random_state import seed_all
 from shardtensor._base.trees import leaves
+from shardtensor._collectives.ledger import read_summaries
 from shardtensor._job.local_ranks import LocalRanks
 from shardtensor._layout.grid import forget_plain_operands
 from shardtensor.testing._compare import Sharded, assert_matches_serial
@@ -37,26 +41,49 @@ def _stack_file(folder: str, rank: int) -> Path:
     return Path(folder, f"stack-{rank}")
 
 
-def _serve(size: int, rank: int, folder: str, pipe: Connection) -> None:
+def _join(size: int, device_type: str | None, rank: int, folder: str) -> torch.device:
+    # Under the name "gloo", a DeviceMesh of all ranks would start NCCL for CUDA tensors.
+    backend, device = "cpu:gloo,cuda:gloo" if device_type else "gloo", torch.device("cpu")
+    if device_type == "cuda":
+        device = torch.device("cuda", rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.allow_tf32 = False  # Its rounding would hide faults.
+        if torch.cuda.device_count() >= size:
+            backend, os.environ["NCCL_SOCKET_IFNAME"] = "nccl", os.environ["GLOO_SOCKET_IFNAME"]
+    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size)
+    return device
+
+
+def _serve(size: int, device_type: str | None, rank: int, folder: str, pipe: Connection) -> None:
     faulthandler.register(signal.SIGTERM, _stack_file(folder, rank).open("w"), chain=True)
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
+    device = _join(size, device_type, rank, folder)
     meshes: dict[tuple[int, ...], DeviceMesh] = {}
     while True:
         shape, seed, job = pipe.recv()
         if shape not in meshes:
             ranks = torch.arange(math.prod(shape)).view(shape)
-            meshes[shape] = DeviceMesh("cpu", ranks, mesh_dim_names=("row", "col", "depth")[: len(shape)])
+            meshes[shape] = DeviceMesh(device.type, ranks, mesh_dim_names=("row", "col", "depth")[: len(shape)])
             dist.new_group(ranks.flatten().tolist())
         seed_all(seed, rank + 1)
         forget_plain_operands()  # One test's must not fail the next.
         try:
-            answer = pickle.dumps((True, pickle.loads(job)(meshes[shape]) if rank < math.prod(shape) else None))
+            function = _unpickled(job, device) if rank < math.prod(shape) else lambda _: None
+            with device if device_type else nullcontext():
+                result = function(meshes[shape])
+            read_summaries()
+            answer = _pickled((True, result))
+        except SkipTest as skip:
+            answer = _pickled((True, skip))
         except BaseException:
-            answer = pickle.dumps((False, traceback.format_exc()))
+            answer = _pickled((False, traceback.format_exc()))
         pipe.send(answer)
 
 
-def _pickled(job: Callable[..., Any]) -> bytes:
+def _unpickled(data: bytes, device: torch.device | str) -> Any:
+    return torch.load(io.BytesIO(data), map_location=device, weights_only=False)
+
+
+def _pickled(value: object) -> bytes:
     try:
         import cloudpickle
     except ImportError:
@@ -69,7 +96,8 @@ def _pickled(job: Callable[..., Any]) -> bytes:
                 return importlib.import_module, (value.__name__,)
             return super().reducer_override(value)
 
-    Pickler(buffer := io.BytesIO()).dump(job)
+    module: Any = SimpleNamespace(__name__="cloudpickle", Pickler=Pickler)
+    torch.save(value, buffer := io.BytesIO(), module, pickle.HIGHEST_PROTOCOL)
     return buffer.getvalue()
 
 
@@ -79,7 +107,7 @@ def _collect(ranks: LocalRanks, timeout: float) -> list[Any]:
     while pending and time.monotonic() < deadline:
         for rank, answer in ranks.answers(sorted(pending)).items():
             pending.remove(rank)
-            succeeded, results[rank] = (False, answer) if isinstance(answer, Exception) else pickle.loads(answer)
+            succeeded, results[rank] = (False, answer) if isinstance(answer, Exception) else _unpickled(answer, "cpu")
             if not succeeded:
                 failures.append(f"Rank {rank} failed:\n{results[rank]}")
                 deadline = min(deadline, time.monotonic() + _GRACE)
@@ -100,14 +128,22 @@ def _stacks(ranks: LocalRanks, stuck: list[int]) -> list[str]:
 
 
 class RankPool:
-    """``size`` CPU processes, joined over loopback, that run functions on meshes of up to that many ranks.
+    """``size`` processes, joined over loopback, that run functions on meshes of up to that many ranks.
 
     A failure or a hang raises ``AssertionError`` with the ranks' stacks, and the next call starts fresh processes.
     Use it as a context manager, or call :meth:`close`.
+
+    Args:
+        device: ``"cuda"`` or ``"cpu"``. It becomes the ranks' default device, a function's tensors move there, and
+            results come back on the CPU. With a GPU for each rank they use NCCL; with fewer they share, over gloo.
     """
 
-    def __init__(self, size: int, timeout: float = 60.0) -> None:
-        self.size, self.timeout = size, timeout
+    def __init__(self, size: int, timeout: float = 60.0, device: str | None = None) -> None:
+        if device not in (None, "cpu", "cuda"):
+            raise ValueError(f'device must be "cpu" or "cuda", not {device!r}.')
+        if device == "cuda" and not torch.cuda.is_available():
+            raise ValueError('device="cuda" needs a GPU, and torch finds none.')
+        self.size, self.timeout, self.device = size, timeout, device
         self._ranks: LocalRanks | None = None
 
     def __enter__(self) -> RankPool:
@@ -117,9 +153,10 @@ class RankPool:
         self.close()
 
     def _start(self, ranks: LocalRanks) -> None:
-        context = multiprocessing.get_context("forkserver")
+        # A process that is forked after any import has asked for the GPUs cannot use them.
+        context = multiprocessing.get_context("spawn" if self.device else "forkserver")
         context.set_forkserver_preload([__name__, "torch._dynamo"])
-        ranks.start(context, functools.partial(_serve, self.size), self.size, threads=1, daemon=True)
+        ranks.start(context, functools.partial(_serve, self.size, self.device), self.size, threads=1, daemon=True)
 
     def close(self) -> None:
         """End the processes."""
@@ -133,6 +170,7 @@ class RankPool:
         """Each rank's ``function(mesh)``, on a mesh of this shape whose axes are "row" and "col".
 
         Each rank draws random numbers of its own, which the caller's last ``torch.manual_seed`` decides.
+        If the function raises ``unittest.SkipTest``, so does this.
         """
         if math.prod(shape) > self.size:
             raise ValueError(f"A {shape} mesh needs more than the pool's {self.size} ranks.")
@@ -143,10 +181,13 @@ class RankPool:
                 self._start(self._ranks)
             for pipe in self._ranks.pipes:
                 pipe.send((shape, torch.initial_seed(), job))
-            return _collect(self._ranks, timeout or self.timeout)[: math.prod(shape)]
+            results = _collect(self._ranks, timeout or self.timeout)[: math.prod(shape)]
         except BaseException:
             self.close()
             raise
+        if isinstance(results[0], SkipTest):
+            raise results[0]
+        return results
 
     def assert_matches_serial(self, function: Callable[..., Any], *args: Any, **options: Any) -> None:
         """:func:`assert_matches_serial`, on the mesh that the :class:`Sharded` arguments imply."""

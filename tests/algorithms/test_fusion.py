@@ -11,7 +11,7 @@ import shardtensor as st
 from shardtensor import FusionWarning
 from shardtensor.testing import Sharded
 from tests.meter import meter
-from tests.samples import pair, randn, scattered
+from tests.samples import autocast, pair, randn, scattered
 from tests.streaming.sizes import tiny_blocks
 
 ROWS, COLS = (8, 3), (5, 0, 6)
@@ -173,7 +173,7 @@ def test_fully_masked_rows_absorb_the_logits_as_in_the_model(ranks):
 
 def test_autocast(ranks):
     def run(z, bias):
-        with torch.autocast("cpu", dtype=torch.bfloat16):
+        with autocast(dtype=torch.bfloat16):
             return starting_node(z.float(), bias.float())
 
     ranks.assert_matches_serial(run, tiles(), tiles(), rtol=0.05, atol=0.1)

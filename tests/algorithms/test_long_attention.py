@@ -17,7 +17,7 @@ import shardtensor as st
 from shard_utils import kernel_backend
 from shardtensor.testing import Sharded, assert_matches_serial
 from tests.meter import meter
-from tests.samples import line, randn
+from tests.samples import autocast, line, randn
 from tests.seeds import seeds
 
 
@@ -95,7 +95,7 @@ def test_few_plain_queries_leave_the_keys_in_place_and_get_right_gradients_in_bf
     def body(mesh):
         _, k, v = _sequences(mesh, 2, 1, 4096)
         q = (3 * torch.randn(1, 2, 8, 32)).requires_grad_()
-        with torch.autocast("cpu", torch.bfloat16), meter() as reading:
+        with autocast(torch.bfloat16), meter() as reading:
             result = attention(q, k, v)
             result.float().square().sum().backward()
         exact = [st.materialize(tensor).detach().double().requires_grad_() for tensor in (q, k, v)]

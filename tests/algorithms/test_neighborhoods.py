@@ -14,7 +14,7 @@ from shard_utils._neighborhoods import attention
 from shard_utils._neighborhoods.geometry import Window
 from shardtensor.testing import Sharded, assert_matches_serial
 from tests.meter import meter
-from tests.samples import assert_works, line, randn, scattered
+from tests.samples import assert_works, autocast, line, randn, scattered
 from tests.seeds import seeds
 
 
@@ -100,7 +100,7 @@ def test_a_halo_taken_for_the_whole_dim_gives_the_same_windows():
 def test_plain_tensors_under_autocast():
     window = {"kernel_size": (5, 3), "stride": (1, 1), "dilation": (2, 1), "is_causal": (False, False)}
     q, k, v = (randn(1, 21, 19, 2, 8).float().requires_grad_() for _ in "qkv")
-    with torch.autocast("cpu", torch.bfloat16):
+    with autocast(torch.bfloat16):
         result = tiled(q, k, v, **window)
     assert result.dtype == torch.bfloat16
     actual, expected = (

@@ -38,6 +38,7 @@ def test_an_optimiser_steps_a_sharded_parameter(ranks):
     ranks.assert_matches_serial(train, pair(), pair(), backward=False, strict=True, stays_sharded=True)
 
 
+@pytest.mark.cpu
 def test_python_idioms(ranks):
     def run(x):
         rows = [row.sum() for row in x]
@@ -59,8 +60,8 @@ def test_python_idioms(ranks):
 def test_a_mesh_whose_ranks_are_out_of_order_and_whose_axes_have_no_names(ranks):
     whole = randn(1, 7, 7, 3)
 
-    def body(_):
-        mesh = DeviceMesh("cpu", [[4, 0, 2], [1, 5, 3]])
+    def body(line):
+        mesh = DeviceMesh(line.device_type, [[4, 0, 2], [1, 5, 3]])
         z = st.scatter_tensor(whole if dist.get_rank() == 2 else None, 2, mesh, [Shard(1), Shard(2)])
         row, column = z.offsets()
         local = z.to_local()

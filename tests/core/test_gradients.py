@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardtensor as st
 from tests.meter import meter
-from tests.samples import assert_works, collectives, line, pair, randn, scattered
+from tests.samples import assert_works, autocast, collectives, line, pair, randn, scattered
 
 
 def triangle(z, weight):
@@ -138,7 +138,7 @@ def test_modes_without_gradients(ranks, mode):
 
 def test_autocast_reaches_rerouted_ops(ranks):
     def run(z, weight):
-        with torch.autocast("cpu", dtype=torch.bfloat16):
+        with autocast(dtype=torch.bfloat16):
             z, weight = z.float(), weight.float()
             return (
                 triangle(z, weight),

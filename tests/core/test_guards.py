@@ -53,6 +53,7 @@ def test_replicas_still_draw_different_numbers(ranks):
     assert all(ours != theirs for ours, theirs in zip(draws[0], draws[2], strict=True))
 
 
+@pytest.mark.cpu
 def test_verify_gives_both_runs_the_same_python_and_numpy_numbers(ranks):
     class Jitter(nn.Module):
         def forward(self, x):

@@ -10,7 +10,7 @@ import shardtensor as st
 from shardtensor._dispatch import ops, registry
 from shardtensor._layout.plans import plans
 from shardtensor.testing import assert_matches_serial
-from tests.samples import line, randn, scattered
+from tests.samples import autocast, line, randn, scattered
 
 
 def test_repeated_calls_follow_values_numbers_dtypes_and_strides(ranks):
@@ -53,7 +53,7 @@ def test_a_shortcut_yields_to_autocast_forward_gradients_and_new_handlers(ranks)
         x, slope = scattered(mesh, 1, 4, 3, dims=(1,)), torch.ones(1)
         for _ in range(2):
             assert torch.prelu(x, slope).dtype == torch.float32
-            with torch.autocast("cpu"):
+            with autocast(torch.bfloat16):
                 assert torch.prelu(x, slope).dtype == torch.bfloat16
             torch.tanh(x)
         with forward_ad.dual_level():

@@ -73,6 +73,7 @@ def test_apply_visits_every_element_in_order(ranks):
     ranks.assert_matches_serial(numbered, pair(), backward=False)
 
 
+@pytest.mark.cpu
 def test_a_write_through_numpy_fails_and_a_copy_takes_it(ranks):
     def body(mesh):
         x = X.on(mesh)
@@ -87,6 +88,7 @@ def test_a_write_through_numpy_fails_and_a_copy_takes_it(ranks):
     ranks.run(body, (3,))
 
 
+@pytest.mark.cpu
 def test_numpy_does_not_gather_a_large_tensor_unseen(ranks):
     def body(mesh):
         z = scattered(mesh, 1, 512, 512)
@@ -106,6 +108,7 @@ def test_opt_einsum_contracts_with_torch(ranks):
     ranks.assert_matches_serial(contract, pair(), randn(3, 2), randn(2, 4), strict=True, stays_sharded=True)
 
 
+@pytest.mark.cpu
 def test_record_stream_reaches_the_shard(ranks):
     def body(mesh):
         x, recorded = X.on(mesh), mock.Mock(return_value=None)

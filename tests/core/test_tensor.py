@@ -144,7 +144,7 @@ def test_a_flattened_tile_does_not_pass_for_consecutive_pieces(ranks):
 def test_python_values_agree_on_all_ranks(ranks):
     def body(mesh):
         x = line(WHOLE, 0, 5, 0, 2).on(mesh)
-        assert x.tolist() == x.numpy().tolist() == WHOLE.tolist()
+        assert x.tolist() == x.numpy(force=True).tolist() == WHOLE.tolist()
         assert (x[6, 4].item(), bool(x[0, 0]), int(x.max()), f"{x.mean():.1f}") == (34, False, 34, "17.0")
         assert torch.equal(x, WHOLE) and not torch.allclose(x, WHOLE.flip(0))
 

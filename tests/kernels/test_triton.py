@@ -91,10 +91,8 @@ def test_offsets_are_64_bit(run, name, device):
     run(device, _far_apart, name, device)
 
 
-def _models_on_this_rank():
-    world = torch.distributed.get_world_size()
-    mesh = st.init_meshes(world).domain
-    lengths = [7] if world == 1 else [5, *[0] * (world - 2), 2]
+def _models_on(mesh):
+    lengths = [5, 0, 2]
     z, bias = (Sharded(pair(lengths, None, 4, batch=1).whole.float(), (1, lengths)) for _ in "zb")
     m = Sharded(randn(1, 3, 7, 4).float(), (2, lengths))
     with su.kernel_backend("triton") as calls:
@@ -103,14 +101,18 @@ def _models_on_this_rank():
     return dict(calls)
 
 
-def _models(ranks):
-    return st.launch(_models_on_this_rank, ranks)
+def _interpreted_models():
+    return st.launch(lambda: _models_on(st.init_meshes(3).domain), 3)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])
-def test_unmodified_models_reach_the_kernels(run, device):
-    for calls in run(device, _models, 3 if device == "cpu" else min(3, torch.cuda.device_count())):
-        assert calls == {("attention", "triton"): 1}
+def test_unmodified_models_reach_the_kernels(run):
+    assert run("cpu", _interpreted_models) == [{("attention", "triton"): 1}] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_unmodified_models_reach_the_kernels_on_a_gpu(ranks):
+    assert ranks.run(_models_on, (3,)) == [{("attention", "triton"): 1}] * 3
 
 
 def compiled_for(architecture, forms, calls=lambda form: form.examples(torch.device("cpu"))[:1]):

@@ -203,6 +203,7 @@ def test_sync_batch_norm_pools_the_replicas_whole_samples(ranks):
     ranks.run(body, (2, 2))
 
 
+@pytest.mark.cpu
 def test_cudnns_grid_sampler_keeps_the_points_sharded_in_backward(ranks):
     def kernel(image, points, grad):
         return torch.ops.aten.grid_sampler_2d_backward(grad, image, points, 0, 0, True, [True, True])

@@ -100,7 +100,7 @@ def test_a_mesh_whose_ranks_are_out_of_order(ranks):
     table, index = Sharded(randn(41, 64), (0, [30, 11]), None), Sharded(_indices(41, 9, 5), None, (0, [2, 2, 5]))
 
     def body(mesh):
-        assert_matches_serial(DeviceMesh("cpu", torch.tensor([[0, 2, 4], [1, 3, 5]])), _add, table, index)
+        assert_matches_serial(DeviceMesh(mesh.device_type, [[0, 2, 4], [1, 3, 5]]), _add, table, index)
 
     ranks.run(body, (6,))
 

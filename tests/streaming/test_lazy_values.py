@@ -16,7 +16,7 @@ import shardtensor as st
 from shardtensor._lazy import blocks, programs
 from shardtensor.testing import Sharded, assert_matches_serial
 from tests.meter import meter
-from tests.samples import collectives, pair, randn, scattered
+from tests.samples import autocast, collectives, pair, randn, scattered
 from tests.streaming.sizes import tiny_blocks
 
 
@@ -76,15 +76,16 @@ def test_saving_activations_in_other_ways(ranks, kind):
 
 def test_a_value_keeps_the_autocast_state_of_its_line(ranks):
     def run(z, weight):
-        with torch.autocast("cpu", dtype=torch.bfloat16):
+        with autocast(dtype=torch.bfloat16):
             half = F.linear(z.float(), weight.float()).sigmoid()
         full = F.linear(z.float(), weight.float())
-        with torch.autocast("cpu", dtype=torch.bfloat16):
+        with autocast(dtype=torch.bfloat16):
             return half, update(full, weight.float()), full.flip(1)
 
     streamed(ranks, run, tiles(), randn(4, 4), rtol=0.05, atol=0.3)
 
 
+@pytest.mark.cpu
 def test_memory_that_other_code_holds_may_change_at_any_time(ranks):
     def body(mesh):
         buffer, weight = torch.ones(1, 6, 2), torch.ones(3, 16)

@@ -131,7 +131,7 @@ def run_programs(mode, seeds, mesh):
     for seed in seeds:
         draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
         *pairs, weight = (
-            torch.randn(shape, generator=generator, dtype=torch.float64)
+            torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
             for shape in [(1 + seed % 2, LENGTH, LENGTH, WIDTH)] * 2 + [(WIDTH, WIDTH)]
         )
         cuts = random_cuts(draw, mesh.shape)

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import shardtensor as st
+from shardtensor._torch.mesh_groups import group_of
 
 WIDTH, LONGEST = 4, 11
 DIMS = {"tokens": (1,), "target": (1, 2)}
@@ -28,8 +29,8 @@ class Job:
         self.replica, self.replicas = self.data.get_local_rank(), self.data.size()
         self.first = int(self.domain.mesh.min())
         ranks = list(range(mesh.size()))
-        self.group = st._torch.existing_group(ranks)
-        self.everyone = DeviceMesh.from_group(self.group, "cpu")
+        self.group = group_of(ranks)
+        self.everyone = DeviceMesh.from_group(self.group, mesh.device_type)
 
     def scatter(self, sample):
         return st.scatter_sample(sample if dist.get_rank() == self.first else None, self.first, self.domain, DIMS)
@@ -71,7 +72,7 @@ def build(kind=Model, dtype=torch.float64, **options):
 def sample(number):
     """Some are shorter than a domain has ranks, and consecutive ones differ in length."""
     generator, length = torch.Generator().manual_seed(number), (7, 2, 11, 7, 5)[number % 5]
-    tokens = torch.randint(5, (1, length), generator=generator)
+    tokens = torch.randint(5, (1, length), generator=generator, device="cpu").to(torch.get_default_device())
     return {"tokens": tokens, "target": (tokens[:, :, None] + tokens[:, None]) % 3}
 
 

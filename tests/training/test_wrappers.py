@@ -122,12 +122,12 @@ def test_the_domain_sums_once_for_each_of_the_wrappers_buckets_and_never_under_n
         model = WRAPPERS[wrapper](build(Pointwise, torch.float32), job)
         for number, scope, expected in [(0, no_sync(model), 0), (2, contextlib.nullcontext(), sums)]:
             with scope:
-                with torch.autocast("cpu", enabled=autocast):
+                with torch.autocast(job.domain.device_type, torch.bfloat16, enabled=autocast):
                     loss = model(**job.scatter(sample(number + job.replica)))
                 with collectives() as sent:
                     (loss / 2).backward()
             assert len(sent) == expected
-        with torch.autocast("cpu", enabled=autocast):
+        with torch.autocast(job.domain.device_type, torch.bfloat16, enabled=autocast):
             expected = gradients_of(range(4), build(Pointwise, torch.float32))
         assert_same_weights(model, expected, gradients=True, **({"rtol": 0.03, "atol": 0.01} if autocast else {}))
 
@@ -260,7 +260,7 @@ def test_fsdp1(ranks, use_orig_params):
     def body(mesh):
         job = Job(mesh)
         model = FullyShardedDataParallel(
-            build(), job.data.get_group(), device_id=torch.device("cpu"), use_orig_params=use_orig_params
+            build(), job.data.get_group(), device_id=torch.get_default_device(), use_orig_params=use_orig_params
         )
         optimiser = sgd(model.parameters())
         for step in range(2):
@@ -316,7 +316,9 @@ def test_fsdp1_refuses_a_sharded_table(ranks):
     def body(mesh):
         job = Job(mesh)
         with pytest.raises(st.ShardingError, match="fully_shard"):
-            FullyShardedDataParallel(shard_table(build(), job), job.data.get_group(), device_id=torch.device("cpu"))
+            FullyShardedDataParallel(
+                shard_table(build(), job), job.data.get_group(), device_id=torch.get_default_device()
+            )
 
     ranks.run(body, (2, 2))
 

@@ -49,7 +49,7 @@ class Model(nn.Module):
 def flat(mesh):
     if mesh.ndim == 1:
         return mesh
-    return DeviceMesh.from_group(Grid.of(mesh).group, "cpu")
+    return DeviceMesh.from_group(Grid.of(mesh).group, mesh.device_type)
 
 
 def with_fsdp(model, mesh):

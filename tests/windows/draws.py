@@ -14,7 +14,7 @@ from shardtensor.testing import Sharded
 class Draw(random.Random):
     def __init__(self, seed, mesh_shape):
         super().__init__(seed)
-        self.mesh_shape, self.generator = mesh_shape, torch.Generator().manual_seed(seed)
+        self.mesh_shape, self.generator = mesh_shape, torch.Generator(torch.get_default_device()).manual_seed(seed)
 
     def randn(self, *shape):
         return torch.randn(shape, generator=self.generator, dtype=torch.float64)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import Partial, Replicate
 import shardtensor as st
 from shard_utils import halo_exchange
 from shardtensor.testing import Sharded
-from tests.samples import line, randn
+from tests.samples import autocast, line, randn
 
 
 def image(whole=None):
@@ -183,7 +183,7 @@ def test_a_convolution_block_under_autocast_and_inference_mode(ranks):
     )
 
     def run(x):
-        with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        with torch.inference_mode(), autocast(torch.bfloat16):
             return copy.deepcopy(block)(x)
 
     x = image(randn(2, 4, 9, 8, dtype=torch.float32))
