@@ -5,6 +5,8 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import shardtensor as st
 from shardtensor import _torch
@@ -44,6 +46,23 @@ def assert_works(mesh):
     assert (
         st.scatter_tensor(torch.arange(5), 0, mesh, [torch.distributed.tensor.Shard(0)] * mesh.ndim).sum().item() == 10
     )
+
+
+class LocalOps(TorchDispatchMode):
+    """Notes each op that computes on real shards: its name, and the shapes of its tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if st.ShardTensor in types:
+            return NotImplemented
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        tensors = [each for each in tree_leaves((args, result)) if isinstance(each, torch.Tensor)]
+        if tensors and not (func.is_view or "empty" in name or tensors[0].is_meta):
+            self.calls.append((name, [each.shape for each in tensors]))
+        return result
 
 
 @contextlib.contextmanager

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from shard_utils._kernels import attention, attention_libraries, flash, outer, triton_backends
-from shard_utils._kernels.interface import Backend, Form
+from shard_utils._kernels import attention, attention_libraries, draws, flash, outer, triton_backends
+from shard_utils._kernels.interface import Backend, Form, Tensors
 from shard_utils._kernels.self_check import KernelCheck, check, in_isolation
 from shardtensor._base.errors import warn_user
+from shardtensor._rules import random
 from shardtensor._torch import allows_tf32
+from shardtensor._torch.tracing import is_tracing
 
 #: For each kernel, the best first. The last is the PyTorch path, against which the others are checked.
 BACKENDS = {
@@ -26,7 +30,10 @@ BACKENDS = {
         attention.TORCH,
     ],
     "outer_projection": [triton_backends.OUTER_PROJECTION, outer.TORCH],
+    "draw": [triton_backends.DRAW, draws.TORCH],
 }
+#: A draw's kernel counts its elements in 32 bits.
+_LARGEST_DRAW = 2**30
 
 
 class _Scope(NamedTuple):
@@ -62,18 +69,34 @@ def _forced() -> str | None:
 
 def choose(form: Form, device: torch.device, grid: Any = None) -> Backend:
     """The best backend that has passed its check. With a grid, all of its ranks must call this, empty shards or not."""
-    *candidates, chosen = BACKENDS[form.kernel]
+    chosen = _best(form, device, grid)
+    for scope in _scopes:
+        scope.calls[form.kernel, chosen.name] += 1
+    return chosen
+
+
+def _best(form: Form, device: torch.device, grid: Any) -> Backend:
+    *candidates, reference = BACKENDS[form.kernel]
     forced = _forced()
     for backend in candidates:
         is_wanted = backend.name == forced if forced else device.type in backend.devices
         if not (is_wanted and backend.accepts(form)):
             continue
         if _is_trusted(backend, form.unscaled(), device, grid, bool(forced), allows_tf32()):
-            chosen = backend
-            break
-    for scope in _scopes:
-        scope.calls[form.kernel, chosen.name] += 1
-    return chosen
+            return backend
+    return reference
+
+
+def _fused_draw(values: random.Values, dtype: torch.dtype, key: Tensor, offsets: Tensors) -> Tensor | None:
+    count = math.prod(offset.numel() for offset in offsets)
+    if not (isinstance(values, random.Below | random.Unit) and offsets and 0 < count <= _LARGEST_DRAW) or is_tracing():
+        return None
+    form = draws.Draw(dtype, len(offsets), values)
+    backend = _best(form, key.device, None)
+    return None if backend is draws.TORCH else backend.forward(form, [key, *offsets])[0]
+
+
+random.fused_draws.append(_fused_draw)
 
 
 @functools.cache
@@ -124,4 +147,9 @@ def _usual_forms(dtype: torch.dtype) -> list[Form]:
         mask=attention.Mask((True, False, False, True), -1e9, True),
         needs_grad=(*plain.needs_grad, True, False),
     )
-    return [triangle, plain, outer.OuterProjection(dtype, (32, 32, 128), (True, True, True, False))]
+    return [
+        triangle,
+        plain,
+        outer.OuterProjection(dtype, (32, 32, 128), (True, True, True, False)),
+        draws.Draw(dtype, 4, random.Below(2**52)),
+    ]

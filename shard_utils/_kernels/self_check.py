@@ -56,7 +56,7 @@ def check(backend: Backend, reference: Backend, form: Form, device: torch.device
     except Exception as error:
         return verdict("failed", f"{type(error).__name__}: {str(error).strip()[-300:]}")
     is_tf32 = device.type == "cuda" and allows_tf32
-    tolerance = _TOLERANCES[torch.float16 if is_tf32 and form.dtype == torch.float32 else form.dtype]
+    tolerance = _TOLERANCES.get(torch.float16 if is_tf32 and form.dtype == torch.float32 else form.dtype, 0)
     wrong = {name: f"{name} is off by {error:.1e}" for name, error in errors if not error <= tolerance}
     return verdict("failed", ", ".join(wrong.values())) if wrong else verdict("passed")
 

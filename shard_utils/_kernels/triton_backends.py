@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from shard_utils._kernels import outer
+from shard_utils._kernels import draws, outer
 from shard_utils._kernels.attention import Attention
-from shard_utils._kernels.interface import Backend
+from shard_utils._kernels.interface import Backend, Form
 
 _WIDEST_HEAD = 128
 
@@ -19,7 +19,7 @@ def _launcher(name: str) -> Any:
     return lambda *arguments: getattr(importlib.import_module("shard_utils._kernels.triton_launch"), name)(*arguments)
 
 
-def _accepts_dtype(form: Attention | outer.OuterProjection) -> bool:
+def _accepts_dtype(form: Form) -> bool:
     """Triton's interpreter has no bfloat16 arithmetic."""
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     return form.dtype in (torch.float16, torch.float32) or (form.dtype == torch.bfloat16 and not is_interpreted)
@@ -41,3 +41,11 @@ ATTENTION = Backend(
     gives_statistics=True,
 )
 OUTER_PROJECTION = Backend("triton", _launcher("outer_projection"), outer.backward, _accepts_dtype, ("cuda",), "triton")
+DRAW = Backend(
+    "triton",
+    _launcher("draw"),
+    draws.TORCH.backward,
+    lambda form: form.dtype == torch.bool or _accepts_dtype(form),
+    ("cuda",),
+    "triton",
+)

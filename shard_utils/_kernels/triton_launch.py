@@ -13,9 +13,11 @@ from torch import Tensor
 
 from shard_utils._kernels import triton_source
 from shard_utils._kernels.attention import Attention
+from shard_utils._kernels.draws import Draw
 from shard_utils._kernels.interface import Gradients, Tensors
 from shard_utils._kernels.outer import OuterProjection
 from shard_utils._kernels.triton_source import disguised
+from shardtensor._rules.random import Below
 from shardtensor._torch import allows_tf32
 
 _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
@@ -164,5 +166,30 @@ def outer_projection(form: OuterProjection, tensors: Tensors) -> Tensors:
         SIDE=side,
         DEPTH=32,
         WIDTH=outputs,
+    )
+    return [result]
+
+
+def _table(tensor: Tensor) -> tuple[Any, ...]:
+    """A slice may start anywhere, and Triton builds a kernel anew for a pointer that is not aligned."""
+    tensor = tensor.contiguous()
+    return tensor.as_strided((1,), (1,), 0), *disguised(int(tensor.storage_offset()))
+
+
+def draw(form: Draw, tensors: Tensors) -> Tensors:
+    (key, *offsets), (result,), block = map(_table, tensors), form.empty_outputs(tensors), 2048
+    threshold = form.values.threshold if isinstance(form.values, Below) else None
+    launch(
+        triton_source.draw,
+        (triton.cdiv(result.numel(), block),),
+        result.device,
+        result.view(torch.uint8) if form.dtype == torch.bool else result,
+        key,
+        tuple(offsets),
+        disguised(*result.shape),
+        *disguised(result.numel(), threshold or 0),
+        BITS=form.values.bits,
+        IS_UNIT=threshold is None,
+        BLOCK=block,
     )
     return [result]

@@ -15,7 +15,10 @@ strides come ``disguised``, and the binary that passed its check serves every ca
 import triton
 import triton.language as tl
 
+from shardtensor._rules.random import SPLIT_MIX
+
 _DISGUISE = tl.constexpr(2**62)
+_INCREMENT, _MIX_1, _MIX_2 = map(tl.constexpr, SPLIT_MIX)
 
 
 def disguised(*numbers: int) -> tuple[int, ...]:
@@ -280,3 +283,26 @@ def outer_projection(
             matrix = tl.trans(_load(weight, (), outputs, _merged(c, d, (LEFT, RIGHT), RIGHT, SIDE)))
             total = tl.dot((by_pair / counts).to(matrix.dtype), matrix, total, input_precision=PRECISION)
     _store(result, at, pairs, outputs, total)
+
+
+@triton.jit
+def _entry(table, places):
+    """A table is a pointer to the start of its memory, and its offset there."""
+    return tl.load(table[0] + _number(table[1]) + places).to(tl.uint64, bitcast=True)
+
+
+@triton.jit
+def draw(result, key, offsets, sizes, count, threshold, BITS: tl.constexpr, IS_UNIT: tl.constexpr, BLOCK: tl.constexpr):
+    """The hash of each element's global index, as a number in [0, 1) or as whether it is below the threshold."""
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    rest, words = places, tl.zeros((BLOCK,), tl.uint64)
+    for dim in tl.static_range(len(sizes)):
+        size = _length(sizes[len(sizes) - 1 - dim])
+        words += _entry(offsets[len(sizes) - 1 - dim], rest % size)
+        rest = rest // size
+    words = words * _INCREMENT + _entry(key, 0)
+    words = (words ^ (words >> 30)) * _MIX_1
+    words = (words ^ (words >> 27)) * _MIX_2
+    top = ((words ^ (words >> 31)) >> (64 - BITS)).to(tl.int64)
+    values = top.to(tl.float32) * 2.0**-BITS if IS_UNIT else (top < _number(threshold)).to(tl.float32)
+    tl.store(result + places, values, places < _length(count))

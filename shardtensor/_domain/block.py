@@ -15,7 +15,6 @@ from torch.distributed.tensor import DTensor
 
 from shardtensor import _torch
 from shardtensor._base import context as _context
-from shardtensor._base import random_state
 from shardtensor._base.errors import ShardingError
 from shardtensor._base.trees import tensors_in
 from shardtensor._collectives import ledger, transport
@@ -53,14 +52,14 @@ def domain_parallel(mesh: DeviceMesh, *, strict: bool = False, serial_rng: bool 
     """
     grid = Grid.of(mesh)
     _context.set_up()
-    _share_random_state(grid)
     block, first = Block(grid, DomainMode, first_guess(grid), strict, serial_rng), _torch.next_node_number()
+    block.share_generators()
     with entered(block):
         yield
     if not is_tracing():
         transport.finish_block(grid)
     if nodes := range(first, _torch.next_node_number()):
-        _finished.append((nodes, replace(block)))
+        _finished.append((nodes, replace(block, generators_agree=False)))
 
 
 def block_behind(outputs: Iterable[Tensor]) -> Block | None:
@@ -75,15 +74,6 @@ def block_behind(outputs: Iterable[Tensor]) -> Block | None:
             if number >= _finished[0][0].start:
                 pending += [earlier for earlier, _ in node.next_functions]
     return None
-
-
-def _share_random_state(grid: Grid) -> None:
-    if grid.size == 1 or is_tracing():
-        return
-    state = random_state.capture(grid.device)
-    # After the first block the ranks are usually in step, and then a digest is all that travels.
-    if len(set(grid.all_objects(random_state.digest(state)))) > 1:
-        random_state.restore(grid.all_objects({} if grid.rank else state)[0], grid.device)
 
 
 class DomainMode(_context.BlockMode):

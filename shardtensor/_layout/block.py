@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardtensor import _torch
+from shardtensor._base import random_state
 from shardtensor._base.context import BlockMode
 from shardtensor._layout.domain import NO_DOMAIN, Domain, current
 from shardtensor._layout.grid import Grid
@@ -31,6 +32,8 @@ class Block:
     domain: Domain
     strict: bool = False
     serial_rng: bool = False
+    #: Whether the ranks have taken the first one's random state since a sample, which one may have read alone, came.
+    generators_agree: bool = False
     #: The tensors that have been taken into the domain, by their own domain and layout.
     _met: set[tuple[Domain, ShardTensorSpec]] = field(default_factory=set, init=False)
 
@@ -46,6 +49,18 @@ class Block:
         """Start afresh, as a block around a whole loop must for each sample. Tensors in use bring theirs back."""
         self._met.clear()
         self._set_domain(sample.as_guess())
+        self.generators_agree = False
+
+    def share_generators(self) -> None:
+        """Give every rank the states of the first one's generators, unless they have them."""
+        grid = self.grid
+        if self.generators_agree or grid.size == 1 or is_tracing():
+            return
+        state = random_state.capture(grid.device)
+        # After the first block the ranks are usually in step, and then a digest is all that travels.
+        if len(set(grid.all_objects(random_state.digest(state)))) > 1:
+            random_state.restore(grid.all_objects({} if grid.rank else state)[0], grid.device)
+        self.generators_agree = True
 
     def _set_domain(self, domain: Domain) -> None:
         if domain is not self.domain:

@@ -10,8 +10,6 @@ from torch.autograd.profiler import profile
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import shardtensor as st
 from shardtensor._communication import movement
@@ -20,7 +18,7 @@ from shardtensor._layout.grid import Grid
 from shardtensor._layout.plans import plans
 from shardtensor.testing import RankPool, Sharded, assert_matches_serial
 from tests.meter import meter
-from tests.samples import assert_works, collectives, pair, randn, scattered
+from tests.samples import LocalOps, assert_works, collectives, pair, randn, scattered
 from tests.streaming.sizes import tiny_blocks
 
 aten = torch.ops.aten
@@ -35,23 +33,6 @@ def _layers(z, gain, weight):
     return update + bias.sum(-1, keepdim=True), F.embedding((z[..., 0] > 0).long(), weight), z.sum((0, 1))
 
 
-class _LocalCalls(TorchDispatchMode):
-    """Notes the name, the most elements and the rows of each call on real shards."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if st.ShardTensor in types:
-            return NotImplemented
-        result = func(*args, **(kwargs or {}))
-        if (name := func.overloadpacket.__name__) in ARITHMETIC and not args[0].is_meta:
-            tensors = [each for each in tree_leaves((args, result)) if isinstance(each, torch.Tensor)]
-            self.seen.add((name, max(each.numel() for each in tensors), args[0].shape[:-1].numel()))
-        return result
-
-
 @pytest.mark.parametrize("is_streamed", [False, True])
 def test_no_local_call_passes_the_limits_on_elements_and_rows(ranks, is_streamed):
     z, *weights = pair((7, 2), (4, 0, 5), 4), randn(4), randn(4, 3)
@@ -64,10 +45,14 @@ def test_no_local_call_passes_the_limits_on_elements_and_rows(ranks, is_streamed
         ):
             assert_matches_serial(mesh, _layers, z, *weights)
             leaves = [each.requires_grad_() for each in (z.on(mesh), *weights)]
-            with _LocalCalls() as calls:
+            with LocalOps() as ops:
                 sum(result.sum() for result in _layers(*leaves)).backward()
         plans.clear()
-        return calls.seen
+        return {
+            (name, max(s.numel() for s in shapes), shapes[0][:-1].numel())
+            for name, shapes in ops.calls
+            if name in ARITHMETIC
+        }
 
     seen = set().union(*ranks.run(body, (2, 3)))
     assert {name for name, _, _ in seen} >= {*NORMS, "bmm", "_softmax", "embedding"}

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardtensor as st
 from tests.meter import meter
-from tests.samples import pair, scattered
+from tests.samples import collectives, pair, scattered
 
 
 def draws(z):
@@ -109,3 +109,29 @@ def test_a_checkpointed_draw_is_replayed_for_a_plain_loss_after_its_block(ranks,
         assert_close(*st.materialize([z.grad * z, out]))
 
     ranks.run(body, (2, 2))
+
+
+@pytest.mark.parametrize("width", [2, 128])
+def test_inside_a_block_draws_send_nothing_and_follow_the_first_rank(ranks, width):
+    def body(mesh):
+        with st.domain_parallel(mesh):
+            torch.manual_seed(dist.get_rank())  # As when each rank, or one alone, draws to read a sample.
+            z = scattered(mesh, 1, 47, 47, width)
+            F.dropout(z, 0.5)
+            with collectives() as sent:
+                results = F.dropout(torch.ones_like(z), 0.5), torch.rand_like(z[:, :, :1])
+        return st.materialize(results), sent
+
+    (first, _), *others = [result for shape in [(1,), (2, 3)] for result in ranks.run(body, shape)]
+    assert_close(others, [(first, [])] * 6, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("width", [2, 128])
+def test_a_rank_that_has_drawn_alone_inside_a_block_is_noticed(ranks, width):
+    def body(mesh):
+        z = scattered(mesh, 1, 47, 47, width)
+        with pytest.raises(st.ShardingError, match="a random draw"), st.domain_parallel(mesh):
+            torch.rand(dist.get_rank())
+            F.dropout(z, 0.5)
+
+    ranks.run(body, (2,))

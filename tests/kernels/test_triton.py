@@ -11,14 +11,19 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import shard_utils as su
 import shardtensor as st
 from shard_utils._kernels import triton_backends
+from shard_utils._kernels.draws import Draw
+from shardtensor._rules import random
+from shardtensor._rules.random import Below, Unit
 from shardtensor.testing import Sharded, assert_matches_serial
 from tests.algorithms import test_fusion as models
 from tests.kernels import cases
-from tests.samples import pair, randn
+from tests.samples import LocalOps, pair, randn
+from tests.streaming.sizes import tiny_blocks
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -27,7 +32,11 @@ PLACES = [
     ("cpu", torch.float16),
     *(pytest.param("cuda", dtype, marks=on_gpu) for dtype in (torch.float32, torch.float16, torch.bfloat16)),
 ]
-BACKENDS = {"attention": triton_backends.ATTENTION, "outer_projection": triton_backends.OUTER_PROJECTION}
+BACKENDS = {
+    "attention": triton_backends.ATTENTION,
+    "outer_projection": triton_backends.OUTER_PROJECTION,
+    "draw": triton_backends.DRAW,
+}
 #: Bytes of shared memory that one block may use.
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 
@@ -113,6 +122,48 @@ def test_unmodified_models_reach_the_kernels(run):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_unmodified_models_reach_the_kernels_on_a_gpu(ranks):
     assert ranks.run(_models_on, (3,)) == [{("attention", "triton"): 1}] * 3
+
+
+@mock.patch.object(random, "LARGE", 1)
+def _draws():
+    """Values by each backend, and the ops and launches of one dropout."""
+    launcher = importlib.import_module("shard_utils._kernels.triton_launch")
+    z = Sharded(torch.ones(1, 23, 23, 8), (1, [23])).on(st.init_meshes(1, stream_alone=True).domain)
+    found = []
+    for backend in ("torch", "triton"):
+        with su.kernel_backend(backend), st.domain_parallel(z.device_mesh), tiny_blocks(2**13):
+            torch.manual_seed(0)
+            drawn = torch.rand_like(z), torch.rand_like(z.half()), F.dropout(z, 0.3), torch.native_dropout(z, 0.1, True)
+            found.append(st.materialize(drawn))
+    for _ in range(2):  # The first makes the plans.
+        with (
+            su.kernel_backend("triton"),
+            LocalOps() as ops,
+            mock.patch.object(launcher, "launch") as launch,
+            st.domain_parallel(z.device_mesh),
+        ):
+            torch.native_dropout(z, 0.1, True)[0].to_local()
+    return found, [name for name, _ in ops.calls], launch.call_count
+
+
+def _launched_draws():
+    return st.launch(_draws, 1)[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])
+def test_a_dropouts_mask_is_one_kernel_that_gives_the_same_bits(run, device):
+    (expected, actual), ops, launches = run(device, _launched_draws)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert (ops, launches) == (["randint", "native_dropout_backward"], 1)
+
+
+def test_draws_compile_once_for_any_shape_and_probability():
+    def calls(form):
+        key, *offsets = form.examples(torch.device("cpu"))[0]
+        return [[key, *offsets], [key, offsets[0][1:2], offsets[1][:, 1:], offsets[2][..., :16]]]
+
+    forms = [Draw(torch.bool, 3, Below(threshold)) for threshold in (1, 2**52)] + [Draw(torch.bfloat16, 3, Unit(8))]
+    assert len({binary.hash for binary in compiled_for(90, forms, calls)}) == 2
 
 
 def compiled_for(architecture, forms, calls=lambda form: form.examples(torch.device("cpu"))[:1]):

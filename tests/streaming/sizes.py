@@ -13,6 +13,7 @@ def tiny_blocks(block=512, stage=8):
     with (
         mock.patch.object(policy, "SMALLEST", 1),
         mock.patch.object(blocks, "CPU_BYTES", (block, block)),
+        mock.patch.object(blocks, "_ACCELERATOR_BYTES", (block, block)),
         mock.patch.object(schedules, "THINNEST", 1),
         mock.patch.object(stages, "SMALLEST_STAGE", stage),
     ):
