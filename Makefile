@@ -20,10 +20,10 @@ versions:
 	$(MAKE) test VENV=.venv-2.11 TORCH='torch==2.11.0 "numpy<2.4"'
 	$(MAKE) test VENV=.venv-2.14 TORCH=torch==2.14.1
 
-# On a machine with GPUs: the tests that need them, and the benchmark.
-gpu: $(INSTALLED)
-	$(BIN)/python -m pytest -q -m gpu
-	$(BIN)/shardtensor bench --device cuda
+# On a machine with GPUs, in the environment that it has: the first tier of the tests, and the report.
+gpu:
+	$(PYTHON) -m pytest -q --device cuda --first-tier
+	$(PYTHON) -m shardtensor report --device cuda
 
 # Install a wheel, and the last commit by its git URL, outside the checkout; and fold with each.
 package: $(INSTALLED)

@@ -80,7 +80,7 @@ def test_ranks_that_die_cost_only_their_own_job():
 
     jobs = [Job("add", length, False, "PyTorch", (1,)) for length in (1, 2, 3, 4)]
     with mock.patch.object(command, "launch", launch):
-        results = command._results(jobs, Settings(32, torch.float32, 1))
+        results = command.results_of(jobs, Settings(32, torch.float32, 1))
     assert [each.seconds or each.failure for each in results.values()] == [
         1,
         2,

@@ -23,6 +23,7 @@ COMMANDS = {
         "shardtensor._cli.bench.command",
         "measure time, memory and traffic beside other libraries",
     ),
+    "report": ("shardtensor._cli.report.command", "check and measure everything on this machine's GPUs, in 8 minutes"),
     "doctor": ("shardtensor._cli.doctor.command", "check the versions, devices, collectives and kernels"),
 }
 

@@ -141,6 +141,7 @@ def _draws():
             LocalOps() as ops,
             mock.patch.object(launcher, "launch") as launch,
             st.domain_parallel(z.device_mesh),
+            tiny_blocks(2**20),
         ):
             torch.native_dropout(z, 0.1, True)[0].to_local()
     return found, [name for name, _ in ops.calls], launch.call_count

@@ -34,12 +34,12 @@ from shardtensor._job.startup import _domain_shape, _find_job
 T = TypeVar("T")
 
 _positive = whole_number(1)
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 #: By device type: lengths, the pair's width, and the dtype. The lengths cut evenly, or DTensor could run nothing.
 _DEFAULTS = {"cpu": ((40, 72, 104), 64, "fp32"), "cuda": ((248, 504, 760), 128, "bf16")}
 
 
-def _width(text: str) -> int:
+def width_option(text: str) -> int:
     if _positive(text) % HEAD_WIDTH:
         raise argparse.ArgumentTypeError(f"expected a multiple of {HEAD_WIDTH}, not {text!r}")
     return int(text)
@@ -64,8 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=_DEFAULTS, help="default: cuda if there is a GPU")
     add("--mesh", nargs="+", type=_mesh, help="such as 2 or 2x3 (default: 2 and 2x2 on a CPU; 1, 2, 4 and all GPUs)")
     add("--length", nargs="+", type=_positive, help="tokens (default: 40 72 104 on a CPU, 248 504 760 on GPUs)")
-    add("--width", type=_width, help="channels of the pair (default: 64 on a CPU, 128 on GPUs)")
-    add("--dtype", choices=_DTYPES, help="default: fp32 on a CPU, bf16 on GPUs")
+    add("--width", type=width_option, help="channels of the pair (default: 64 on a CPU, 128 on GPUs)")
+    add("--dtype", choices=DTYPES, help="default: fp32 on a CPU, bf16 on GPUs")
     add("--repeats", type=_positive, default=3, help="timed runs, of which the median counts (default: %(default)s)")
     add("--no-compile", action="store_true", help="leave out the rows for torch.compile")
     add("--no-peers", action="store_true", help="leave out DTensor, PhysicsNeMo and cuEquivariance")
@@ -76,6 +76,8 @@ def _applies(job: Job, lengths: Sequence[int], meshes: Sequence[Mesh]) -> bool:
     workload, is_longest = WORKLOADS[job.workload], job.length == max(lengths)
     if job.contender in (OURS, contenders.PLAIN):
         return True
+    if job.contender == contenders.PLAIN_COMPILED:
+        return workload.is_compiled and job.backward and is_longest
     if job.contender == contenders.COMPILED:
         # Each graph takes long to build, so there is one for each workload.
         mesh = next((mesh for mesh in meshes if mesh != (1,)), (1,))
@@ -90,7 +92,11 @@ def _applies(job: Job, lengths: Sequence[int], meshes: Sequence[Mesh]) -> bool:
 def _jobs(arguments: argparse.Namespace, lengths: Sequence[int], meshes: Sequence[Mesh], device: str) -> list[Job]:
     names = [name for name, contender in CONTENDERS.items() if contender.is_available(device)]
     names = [name for name in names if name.startswith((OURS, contenders.PLAIN)) or not arguments.no_peers]
-    names = [name for name in names if name != contenders.COMPILED or not arguments.no_compile]
+    names = [
+        name
+        for name in names
+        if name not in (contenders.COMPILED, contenders.PLAIN_COMPILED) or not arguments.no_compile
+    ]
     jobs = (
         Job(workload, length, backward, name, mesh)
         for workload in dict.fromkeys(itertools.chain(*arguments.layers)) or DEFAULTS
@@ -106,7 +112,7 @@ def _on_ranks(function: Callable[[], T], mesh: Mesh) -> T:
     return function() if _find_job().size > 1 else launch(function, math.prod(mesh))[0]
 
 
-def _results(jobs: Sequence[Job], settings: Settings) -> dict[Job, Result]:
+def results_of(jobs: Sequence[Job], settings: Settings) -> dict[Job, Result]:
     """Run the jobs. If the ranks die, as they may for want of memory, each half of the jobs gets new ones."""
     try:
         return dict(zip(jobs, _on_ranks(functools.partial(run_jobs, jobs, settings), jobs[0].mesh), strict=True))
@@ -115,10 +121,10 @@ def _results(jobs: Sequence[Job], settings: Settings) -> dict[Job, Result]:
             raise
         if len(jobs) == 1:
             return {jobs[0]: Result(failure=summary(error))}
-    return _results(jobs[: len(jobs) // 2], settings) | _results(jobs[len(jobs) // 2 :], settings)
+    return results_of(jobs[: len(jobs) // 2], settings) | results_of(jobs[len(jobs) // 2 :], settings)
 
 
-def _hardware(device: str) -> str:
+def hardware(device: str) -> str:
     if device == "cuda":
         return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()} on this node"
     name = platform.processor() or platform.machine()
@@ -139,12 +145,21 @@ def _meshes(asked: Sequence[Mesh] | None, device: str) -> list[Mesh]:
     return meshes
 
 
-def _checked_device(arguments: argparse.Namespace) -> str:
-    if arguments.device == "cpu":
+def chosen_device(asked: str | None) -> str:
+    """The device type, made ready for measuring."""
+    if asked == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    if arguments.device not in (None, device):
+    if asked not in (None, device):
         raise UsageError("--device cuda was asked for, but torch finds no GPU")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    if device == "cpu":
+        with torch.profiler.profile():  # The profiler complains if it first starts in a forked rank.
+            pass
+    return device
+
+
+def _check_needs(arguments: argparse.Namespace) -> None:
     needs_boltz = any(name.startswith("boltz") for name in itertools.chain(*arguments.layers))
     if needs_boltz and not importlib.util.find_spec("boltz"):
         raise UsageError("the boltz_* layers need Boltz: pip install boltz")
@@ -155,20 +170,16 @@ def _checked_device(arguments: argparse.Namespace) -> str:
             arguments.out.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"--out must be a folder: {error}") from None
-    return device
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Print the report. The status is 1 if this library failed a job or gave a wrong answer."""
-    device = _checked_device(arguments)
+    device = chosen_device(arguments.device)
+    _check_needs(arguments)
     meshes = _meshes(arguments.mesh, device)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    if device == "cpu":
-        with torch.profiler.profile():  # The profiler complains if it first starts in a forked rank.
-            pass
     lengths, width, dtype = _DEFAULTS[device]
     lengths, width, dtype = arguments.length or lengths, arguments.width or width, arguments.dtype or dtype
-    settings, is_first = Settings(width, _DTYPES[dtype], arguments.repeats), _find_job().rank == 0
+    settings, is_first = Settings(width, DTYPES[dtype], arguments.repeats), _find_job().rank == 0
     jobs = _jobs(arguments, list(dict.fromkeys(lengths)), meshes, device)
     counts = {job: operations(job, settings) for job in jobs if job.contender == OURS}
     rates = {mesh: _on_ranks(functools.partial(measure_rates, mesh, settings), mesh) for mesh in meshes}
@@ -176,10 +187,10 @@ def run(arguments: argparse.Namespace) -> int:
     for contender, mesh in dict.fromkeys((job.contender, job.mesh) for job in jobs):
         if is_first:
             print(f"Measuring {contender} on mesh {mesh_name(mesh)}", file=sys.stderr, flush=True)
-        results |= _results([job for job in jobs if (job.contender, job.mesh) == (contender, mesh)], settings)
+        results |= results_of([job for job in jobs if (job.contender, job.mesh) == (contender, mesh)], settings)
     report = Report({job: results[job] for job in jobs}, rates, counts)
     if is_first:
-        text = f"{_hardware(device)}; torch {torch.__version__}; {dtype}; {width} pair channels.\n\n{report.markdown()}"
+        text = f"{hardware(device)}; torch {torch.__version__}; {dtype}; {width} pair channels.\n\n{report.markdown()}"
         print(text)
         if arguments.out:
             (arguments.out / "bench.md").write_text(text, encoding="utf-8")

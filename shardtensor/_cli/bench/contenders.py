@@ -47,6 +47,11 @@ def _plain(module: nn.Module, inputs: Inputs, _: DeviceMesh) -> Ready:
     return Ready(module, [tensor for tensor, _ in inputs.values()])
 
 
+def _plain_compiled(module: nn.Module, inputs: Inputs, mesh: DeviceMesh) -> Ready:
+    torch.compiler.reset()
+    return _plain(module, inputs, mesh)._replace(call=compiled_whole(module.forward))
+
+
 def _ours(module: nn.Module, inputs: Inputs, mesh: DeviceMesh, **changes: Any) -> Ready:
     sample, dims = ({name: each[side] for name, each in inputs.items()} for side in (0, 1))
     sharded = st.scatter_sample(sample, int(mesh.mesh.flatten()[0]), mesh, dims)
@@ -116,6 +121,7 @@ def _cuequivariance(module: nn.Module, inputs: Inputs, mesh: DeviceMesh) -> Read
 
 
 PLAIN, OURS, COMPILED = "PyTorch", "shardtensor", "shardtensor, compiled"
+PLAIN_COMPILED = "PyTorch, compiled"
 IN_CONTEXT, CUEQUIVARIANCE, WITHOUT_KERNELS = (
     "shardtensor in domain_parallel",
     "cuEquivariance",
@@ -123,6 +129,7 @@ IN_CONTEXT, CUEQUIVARIANCE, WITHOUT_KERNELS = (
 )
 CONTENDERS = {
     PLAIN: Contender(_plain, is_sharded=False),
+    PLAIN_COMPILED: Contender(_plain_compiled, is_sharded=False),
     OURS: Contender(_ours),
     COMPILED: Contender(_compiled),
     IN_CONTEXT: Contender(_in_domain_parallel),

@@ -19,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from shardtensor._cli.bench.contenders import CONTENDERS, Inputs, Ready
 from shardtensor._cli.bench.workloads import WORKLOADS, inputs_of
 from shardtensor._job.startup import init_meshes
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._tools.meter import meter
 from shardtensor._torch.profiling import count_cpu_memory_on_every_thread
 
@@ -62,20 +63,23 @@ class Rates(NamedTuple):
     bytes: float | None
 
 
-def _set_up(job: Job, settings: Settings, device: torch.device) -> tuple[nn.Module, Inputs]:
+def set_up(job: Job, settings: Settings, device: torch.device) -> tuple[nn.Module, Inputs]:
     torch.manual_seed(0)
     workload = WORKLOADS[job.workload]
     module = workload.build(settings.width).to(device, settings.dtype).train(job.backward)
-    inputs = inputs_of(workload, job.length, settings.width)
-    return module, {name: (tensor.to(device, settings.dtype), dims) for name, (tensor, dims) in inputs.items()}
+    with device:
+        return module, inputs_of(workload, job.length, settings.width, settings.dtype)
 
 
 def _as_tuple(result: Any) -> Sequence[Tensor]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _pass(job: Job, module: nn.Module, ready: Ready) -> Sequence[Tensor]:
+def run_pass(job: Job, module: nn.Module, ready: Ready) -> Sequence[Tensor]:
     outputs = _as_tuple(ready.call(*ready.inputs))
+    for output in outputs:
+        if isinstance(output, ShardTensor):
+            output._shards.root.read()  # A lazy value has cost nothing yet.
     if job.backward:
         torch.autograd.backward(outputs, [output.detach() for output in outputs])
         ready.finish()
@@ -84,7 +88,7 @@ def _pass(job: Job, module: nn.Module, ready: Ready) -> Sequence[Tensor]:
     return outputs
 
 
-def _with_gradients(job: Job, ready: Ready) -> Ready:
+def with_gradients(job: Job, ready: Ready) -> Ready:
     named = zip(WORKLOADS[job.workload].inputs, ready.inputs, strict=True)
     return ready._replace(inputs=[x.detach().requires_grad_(job.backward and "mask" not in name) for name, x in named])
 
@@ -92,10 +96,10 @@ def _with_gradients(job: Job, ready: Ready) -> Ready:
 def operations(job: Job, settings: Settings) -> int:
     """The floating-point operations of the products and convolutions in the unsharded layer."""
     with torch.device("meta"):
-        module, inputs = _set_up(job, settings, torch.device("meta"))
-    ready = _with_gradients(job, Ready(module, [tensor for tensor, _ in inputs.values()]))
+        module, inputs = set_up(job, settings, torch.device("meta"))
+    ready = with_gradients(job, Ready(module, [tensor for tensor, _ in inputs.values()]))
     with FlopCounterMode(display=False) as counter:
-        _pass(job, module, ready)
+        run_pass(job, module, ready)
     return counter.get_total_flops()
 
 
@@ -112,11 +116,11 @@ def _times(work: Callable[[], object], device: torch.device, repeats: int, calls
     for _ in range(repeats):
         dist.barrier()
         wait()
-        start = time.perf_counter()
+        began = time.perf_counter()
         for _ in range(calls):
             work()
         wait()
-        times.append((time.perf_counter() - start) / calls)
+        times.append((time.perf_counter() - began) / calls)
     return list(map(max, zip(*_everyone(times), strict=True)))
 
 
@@ -129,11 +133,27 @@ def _digest(outputs: Sequence[Tensor]) -> float:
     return sum(float(x.square() @ torch.linspace(0, 1, len(x), device=x.device)) for x in wholes)
 
 
+def _ready(
+    job: Job, settings: Settings, mesh: DeviceMesh, device: torch.device
+) -> tuple[Ready, Callable[[], Sequence[Tensor]]]:
+    module, inputs = set_up(job, settings, device)
+    ready = with_gradients(job, CONTENDERS[job.contender].set_up(module, inputs, mesh))
+    return ready, functools.partial(run_pass, job, module, ready)
+
+
+def peak_of(job: Job, settings: Settings, mesh: DeviceMesh, device: torch.device) -> int:
+    """The worst rank's, with its part of the inputs."""
+    ready, run = _ready(job, settings, mesh, device)
+    with ready.scope(), torch.set_grad_enabled(job.backward):
+        run()  # Compilers try out their kernels in the first.
+        with meter(device.type) as reading:
+            run()
+    shards = (x._shards.read() if isinstance(x, ShardTensor) else x for x in ready.inputs)
+    return max(_everyone(reading.peak + sum(shard.nbytes for shard in shards)))
+
+
 def _measure(job: Job, settings: Settings, mesh: DeviceMesh, device: torch.device) -> Result:
-    module, inputs = _set_up(job, settings, device)
-    ready = _with_gradients(job, CONTENDERS[job.contender].set_up(module, inputs, mesh))
-    del inputs
-    run = functools.partial(_pass, job, module, ready)
+    ready, run = _ready(job, settings, mesh, device)
     with ready.scope(), torch.set_grad_enabled(job.backward):
         digest = _digest(run())
         if WORKLOADS[job.workload].is_op:
@@ -152,17 +172,17 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:110]
 
 
-def _start(shape: Mesh) -> tuple[DeviceMesh, torch.device]:
+def start(shape: Mesh) -> tuple[DeviceMesh, torch.device]:
     torch.set_num_threads(1)
     if sys.platform == "linux":
         count_cpu_memory_on_every_thread()
-    meshes = init_meshes((shape[0], shape[1]) if shape[1:] else shape[0], timeout=_PATIENCE)
+    meshes = init_meshes((shape[0], shape[1]) if shape[1:] else shape[0], timeout=_PATIENCE, stream_alone=True)
     return meshes.domain, meshes.device
 
 
 def run_jobs(jobs: Sequence[Job], settings: Settings) -> list[Result]:
     """Jobs that share a mesh. Every rank calls this, and gets the same results."""
-    mesh, device = _start(jobs[0].mesh)
+    mesh, device = start(jobs[0].mesh)
     results = []
     for job in jobs:
         try:
@@ -175,7 +195,7 @@ def run_jobs(jobs: Sequence[Job], settings: Settings) -> list[Result]:
 
 
 def measure_rates(shape: Mesh, settings: Settings) -> Rates:
-    _, device = _start(shape)
+    _, device = start(shape)
     side, ranks = 1024 if device.type == "cpu" else 8192, dist.get_world_size()
     matrix = torch.randn(side, side, dtype=settings.dtype, device=device)
     product = torch.empty_like(matrix)

@@ -29,13 +29,13 @@ def _ratio(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top is not None and bottom else None
 
 
-def _table(title: str, caption: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+def table(title: str, caption: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
     lines = ["| " + " | ".join(cell.replace("|", "/") for cell in row) + " |" for row in rows]
     head = ["| " + " | ".join(header) + " |", "|---" * len(header) + "|"]
     return [f"## {title}", "", caption, "", *head, *lines, ""] if lines else []
 
 
-def _key(job: Job) -> list[str]:
+def job_name(job: Job) -> list[str]:
     return [job.workload, "with backward" if job.backward else "forward", mesh_name(job.mesh)]
 
 
@@ -72,23 +72,23 @@ class Report:
         ours, plain = self.results[job], self.beside(job, PLAIN)
         share = _ratio(ours.peak and ours.peak * math.prod(job.mesh), plain.peak)
         times = _figure(ours.seconds, 1e-3), _figure(self.speed_up(job)), _figure(_ratio(ours.seconds, self.floor(job)))
-        return [*_key(job), *times, _figure(ours.peak, _MIB), _figure(share), _figure(ours.sent, _MIB)]
+        return [*job_name(job), *times, _figure(ours.peak, _MIB), _figure(share), _figure(ours.sent, _MIB)]
 
     def _other(self, job: Job) -> list[str]:
         theirs, ours = self.results[job], self.beside(job, OURS)
         pairs = (theirs.seconds, ours.seconds), (theirs.peak, ours.peak), (theirs.sent, ours.sent)
         ratios = (_figure(_ratio(*pair)) for pair in pairs)
         figures = _figure(theirs.seconds, 1e-3), _figure(theirs.peak, _MIB), _figure(theirs.sent, _MIB)
-        return [*_key(job), job.contender, *figures, *ratios]
+        return [*job_name(job), job.contender, *figures, *ratios]
 
     def _layers(self, length: int) -> list[str]:
         jobs = [job for job in self._jobs(is_op=False) if job.length == length]
-        return _table(
+        return table(
             f"Layers at {length} tokens",
             "Speed-up is over plain PyTorch on one rank. Share is the ranks times the peak, over its peak.",
             ["Layer", "Pass", "Mesh", "ms", "Speed-up", "Time / floor", "Peak MiB", "Share", "Sent MiB"],
             (self._layer(job) for job in jobs if job.contender == OURS),
-        ) + _table(
+        ) + table(
             f"Others at {length} tokens",
             "The last three columns are ratios to eager shardtensor on the same mesh.",
             ["Layer", "Pass", "Mesh", "Run by", "ms", "Peak MiB", "Sent MiB", "Time", "Peak", "Sent"],
@@ -101,9 +101,9 @@ class Report:
 
         def row(job: Job) -> list[str]:
             ratio = _ratio(self.results[job].seconds, self.beside(job, "DTensor").seconds)
-            return [*_key(job), *(_figure(self.beside(job, name).seconds, 1e-6) for name in names), _figure(ratio)]
+            return [*job_name(job), *(_figure(self.beside(job, name).seconds, 1e-6) for name in names), _figure(ratio)]
 
-        return _table(
+        return table(
             "Overhead of one op",
             "Microseconds per call, on tiny tensors.",
             ["Op", "Pass", "Mesh", *names, "shardtensor / DTensor"],
@@ -116,10 +116,10 @@ class Report:
             if fault := self.fault(job):
                 first.setdefault((job.workload, job.contender, mesh_name(job.mesh)), fault)
         rows = ([*key, fault] for key, fault in first.items())
-        return _table("Failures", "Each in at least one pass and length.", ["Layer", "Run by", "Mesh", "Why"], rows)
+        return table("Failures", "Each in at least one pass and length.", ["Layer", "Run by", "Mesh", "Why"], rows)
 
     def markdown(self) -> str:
-        rates = _table(
+        rates = table(
             "Floors",
             "Measured per rank while all ranks work. A layer's floor is its operations or its bytes over these rates, "
             "whichever takes longer.",

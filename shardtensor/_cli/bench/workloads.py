@@ -40,11 +40,13 @@ def _shapes(length: int, width: int) -> dict[str, tuple[tuple[int, ...], tuple[i
     }
 
 
-def inputs_of(workload: Workload, length: int, width: int) -> dict[str, tuple[Tensor, tuple[int, ...]]]:
+def inputs_of(
+    workload: Workload, length: int, width: int, dtype: torch.dtype = torch.float32
+) -> dict[str, tuple[Tensor, tuple[int, ...]]]:
     """Tensors from torch's generator, with their domain dims. A mask hides a tenth of its positions."""
     shapes = {name: _shapes(length, width)[name] for name in workload.inputs}
     return {
-        name: ((torch.rand(shape) > 0.1).float() if "mask" in name else torch.randn(shape), dims)
+        name: ((torch.rand(shape) > 0.1).to(dtype) if "mask" in name else torch.randn(shape, dtype=dtype), dims)
         for name, (shape, dims) in shapes.items()
     }
 

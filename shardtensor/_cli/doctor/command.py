@@ -73,7 +73,7 @@ def _show(finding: Finding) -> None:
 
 def _examine(megabytes: int | None, timeout: int) -> int:
     meshes, failures = init_meshes(_find_job().size, timeout=timeout), 0
-    for finding in _findings(meshes, (megabytes or (4 if meshes.device.type == "cpu" else 256)) * 10**6):
+    for finding in findings(meshes, megabytes):
         failures += finding.status == FAILED
         if dist.get_rank() == 0:
             _show(finding)
@@ -94,9 +94,10 @@ def _by_value(*ours: T) -> dict[T, list[int]]:
     return ranks
 
 
-def _findings(meshes: Meshes, nbytes: int) -> Iterator[Finding]:
+def findings(meshes: Meshes, megabytes: int | None = None) -> Iterator[Finding]:
     """The findings of all ranks. Every rank gets the same."""
     device = meshes.device
+    nbytes = (megabytes or (4 if device.type == "cpu" else 256)) * 10**6
     for (host, kind), ranks in _by_value((socket.gethostname(), machine.describe_device(device))).items():
         yield Finding("devices", OK, f"{name_ranks(ranks)} on {host}: {kind}, over {dist.get_backend()}")
     if len(versions := _by_value(machine.versions())) > 1:

@@ -1,0 +1,1 @@
+"""``shardtensor report``: what to run first on a GPU."""
