@@ -15,9 +15,13 @@ from shardtensor._dispatch.registry import handler
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._layout.strides import order_of
 from shardtensor._tensor.local import assemble, assemble_sum, fetch
+from shardtensor._torch.compiling import is_recording
 from shardtensor._torch.tracing import cache_outside_tracing
 
 aten = torch.ops.aten
+
+#: From this many bytes for each rank, hiding the halos is worth the extra calls.
+OVERLAP_FROM = 2**21
 
 
 class _Settings(NamedTuple):
@@ -76,6 +80,37 @@ def _rehearse(settings: _Settings, *operands: tuple[torch.Size, torch.dtype, tor
     aten.convolution(corner, *parameters, *settings.arguments())
 
 
+def _while_halos_travel(x: Tensor, weight: Tensor, bias: Tensor | None, settings: _Settings, tiles: Tiling) -> Tensor:
+    """Convolve the bare shard, which needs no padded copy, and then its edges again with their halos."""
+    assert tiles.bare
+    (padding, strips), local = tiles.bare, fetch(x, tiles.image)
+    strides, box_padding, *rest = settings.arguments(tiles)
+    arrive = tiles.start_strips(local, order_of(x.stride()))
+    result = aten.convolution(local, weight, bias, strides, padding, *rest)
+    for (dim, windows, _), part in zip(strips, arrive(), strict=True):
+        edge = aten.convolution(part, weight, bias, strides, box_padding, *rest)
+        result.narrow(dim, windows.start, len(windows)).copy_(edge)
+    return result
+
+
+def _gradients_while_halos_travel(
+    grad: Tensor, x: Tensor, weight: Tensor, settings: _Settings, tiles: Tiling
+) -> tuple[Tensor, Tensor]:
+    """The input's gradient needs no halo and the weight's needs no return, so each hides the other's traffic."""
+
+    def gradient(box: Tensor, place: int) -> Tensor:
+        if tiles.is_idle:
+            return box.new_zeros((box, weight)[place].shape)
+        wanted = [place == 0, place == 1, False]
+        return aten.convolution_backward(grad, box, weight, None, *settings.arguments(tiles), wanted)[place]
+
+    arrive = tiles.start_pull(x)
+    leave = tiles.start_push(gradient(grad.new_empty(()).expand(tiles.box_shape), 0), order_of(x.stride()))
+    grad_weight = gradient(arrive(), 1)
+    del arrive
+    return leave(), grad_weight
+
+
 @handler(aten.convolution.default)
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
     settings = _settings(weight, *arguments)
@@ -85,6 +120,8 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any)
     source, target, tiles = _layouts(x, weight, settings, bias)
     weight = whole_operand(aten.convolution.default, weight)
     bias = None if bias is None else whole_operand(aten.convolution.default, bias)
+    if tiles.bare and not settings.transposed and x.nbytes >= OVERLAP_FROM * source.grid.size and not is_recording():
+        return assemble(_while_halos_travel(x, weight, bias, settings, tiles), target, order_of(x.stride()))
     local = fetch(x, source) if settings.transposed else tiles.pull(x)
     if tiles.is_idle:
         result = local.new_zeros(tiles.box_shape if settings.transposed else target.local_shape)
@@ -108,6 +145,28 @@ def convolution_backward(
         return NotImplemented
     source, target, tiles = _layouts(x, weight, settings, grad)
     weight = whole_operand(aten.convolution_backward.default, weight)
+    if for_x and for_weight and not settings.transposed and x.nbytes >= OVERLAP_FROM * source.grid.size:
+        grad_x, grad_weight = _gradients_while_halos_travel(fetch(grad, target), x, weight, settings, tiles)
+    else:
+        grad_x, grad_weight = _gradients(grad, x, weight, settings, (source, target, tiles), for_x, for_weight)
+    terms = ShardTensorSpec.whole(source.grid, weight.shape).with_partial(source.cut_axes)
+    return (
+        assemble(grad_x, source, order_of(x.stride())) if for_x else None,
+        assemble_sum(grad_weight, terms) if for_weight else None,
+        grad.sum([0, *range(2, grad.ndim)]) if for_bias else None,
+    )
+
+
+def _gradients(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    settings: _Settings,
+    layouts: tuple[ShardTensorSpec, ShardTensorSpec, Tiling],
+    for_x: bool,
+    for_weight: bool,
+) -> tuple[Tensor, Tensor]:
+    source, target, tiles = layouts
     if settings.transposed:
         local_grad, local = tiles.pull(grad), fetch(x, source)
     else:
@@ -121,9 +180,4 @@ def convolution_backward(
             local_grad, local, weight, None, *settings.arguments(tiles), [for_x, for_weight, False]
         )
     del local, local_grad
-    order, terms = order_of(x.stride()), ShardTensorSpec.whole(source.grid, weight.shape).with_partial(source.cut_axes)
-    return (
-        assemble(grad_x if settings.transposed else tiles.push(grad_x, order), source, order) if for_x else None,
-        assemble_sum(grad_weight, terms) if for_weight else None,
-        grad.sum([0, *range(2, grad.ndim)]) if for_bias else None,
-    )
+    return tiles.push(grad_x, order_of(x.stride())) if for_x and not settings.transposed else grad_x, grad_weight

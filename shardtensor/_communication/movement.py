@@ -148,6 +148,20 @@ def start_move(
 
 
 @functools.lru_cache(maxsize=4096)
+def _plan_halo(source: ShardTensorSpec, regions: ShardTensorSpec) -> Exchange:
+    plan, me = _plan(source, regions), source.grid.rank
+    sends, receives = ({peer: at for peer, at in side.items() if peer != me} for side in (plan.sends, plan.receives))
+    return replace(plan, sends=sends, receives=receives, is_round=True)
+
+
+def start_halo(
+    local: Tensor, source: ShardTensorSpec, regions: ShardTensorSpec, order: Order, out: Tensor
+) -> Callable[[], Tensor]:
+    """As ``start_move``, but only what other ranks hold is written to ``out``."""
+    return _plan_halo(source, regions).start(local, order, into=out)
+
+
+@functools.lru_cache(maxsize=4096)
 def _plan_back(regions: ShardTensorSpec, target: ShardTensorSpec) -> Exchange:
     grid = regions.grid
     reaches_others = traffic(target, regions) > 0 or regions.cut_axes != target.cut_axes
@@ -167,6 +181,13 @@ def move_back(
 ) -> Tensor:
     """The adjoint of moving to ``regions``, whose parts may overlap: terms add up, and what none holds is zero."""
     return _plan_back(regions, target)(local, order, combine)
+
+
+def start_move_back(
+    local: Tensor, regions: ShardTensorSpec, target: ShardTensorSpec, order: Order | None = None
+) -> Callable[[], Tensor]:
+    """Begin a ``move_back``. Every rank calls the result once, to wait for it."""
+    return _plan_back(regions, target).start(local, order)
 
 
 def from_first_rank(local: Tensor, grid: Grid) -> Tensor:
