@@ -139,9 +139,9 @@ def attention_backward(form: Attention, tensors: Tensors, seed: Tensor, outputs:
     for place in (place for place in range(3, len(tensors)) if form.needs_grad[place]):
         grad = grads[place] = seed.new_empty(tensors[place].shape, dtype=torch.float32)
         order = sorted(range(len(call.sizes)), key=lambda dim: grad.shape[dim] == 1)
-        own, given = math.prod(grad.shape[:-2]), (*rows, _Matrix.of(grad, 1))
+        own, matrices = math.prod(grad.shape[:-2]), (*rows, _Matrix.of(grad, 1))
         (sharers,) = disguised(math.prod(call.sizes) // own)
-        call.run(triton_source.attention_bias_backward, own * math.prod(call.blocks), given, order, sharers=sharers)
+        call.run(triton_source.attention_bias_backward, own * math.prod(call.blocks), matrices, order, sharers=sharers)
     return [grads[place] if is_needed else None for place, is_needed in enumerate(form.needs_grad)]
 
 

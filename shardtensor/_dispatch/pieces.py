@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -56,7 +57,8 @@ def _part(tensor: Tensor, labels: Labels, piece: Piece) -> Tensor:
     return tensor
 
 
-class Divided(NamedTuple):
+@dataclass(frozen=True)
+class Divided:
     """A function of plain tensors that runs in as many pieces as its limits ask for."""
 
     function: Callable[..., Any]

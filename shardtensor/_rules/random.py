@@ -11,7 +11,8 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,7 +70,8 @@ def _hash(index: Tensor, key: Tensor) -> Tensor:
     return words.bitwise_xor_(_top_bits(words, 33))
 
 
-class Unit(NamedTuple):
+@dataclass(frozen=True)
+class Unit:
     """Uniform in [0, 1), in steps of ``2**-bits``."""
 
     bits: int
@@ -78,7 +80,8 @@ class Unit(NamedTuple):
         return _unit(words, self.bits)
 
 
-class Below(NamedTuple):
+@dataclass(frozen=True)
+class Below:
     """Whether a uniform number of 53 bits is below a threshold."""
 
     threshold: int
