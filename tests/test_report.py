@@ -54,6 +54,7 @@ def test_it_runs_to_the_end(tmp_path, options, contenders):
     assert [row[:2] for row in longest] == contenders and all(int(row[2]) > 19 for row in longest)
 
 
+@pytest.mark.sweep
 def test_at_its_time_limit_it_says_what_is_left():
     text = report("--seconds 1 --ranks 1")
     assert "The 1 seconds ran out before" in text and "the longest input of PyTorch, compiled" in text

@@ -113,10 +113,12 @@ def test_a_checkpointed_draw_is_replayed_for_a_plain_loss_after_its_block(ranks,
 
 @pytest.mark.parametrize("width", [2, 128])
 def test_inside_a_block_draws_send_nothing_and_follow_the_first_rank(ranks, width):
+    sample = {"z": torch.ones(1, 47, 47, width)}
+
     def body(mesh):
         with st.domain_parallel(mesh):
             torch.manual_seed(dist.get_rank())  # As when each rank, or one alone, draws to read a sample.
-            z = scattered(mesh, 1, 47, 47, width)
+            z = st.scatter_sample(sample, 0, mesh, {"z": (1, 2)})["z"]
             F.dropout(z, 0.5)
             with collectives() as sent:
                 results = F.dropout(torch.ones_like(z), 0.5), torch.rand_like(z[:, :, :1])

@@ -135,15 +135,10 @@ def _draws():
             torch.manual_seed(0)
             drawn = torch.rand_like(z), torch.rand_like(z.half()), F.dropout(z, 0.3), torch.native_dropout(z, 0.1, True)
             found.append(st.materialize(drawn))
-    for _ in range(2):  # The first makes the plans.
-        with (
-            su.kernel_backend("triton"),
-            LocalOps() as ops,
-            mock.patch.object(launcher, "launch") as launch,
-            st.domain_parallel(z.device_mesh),
-            tiny_blocks(2**20),
-        ):
-            torch.native_dropout(z, 0.1, True)[0].to_local()
+    with su.kernel_backend("triton"), tiny_blocks(2**20):
+        for _ in range(2):  # The first makes the plans.
+            with LocalOps() as ops, mock.patch.object(launcher, "launch") as launch, st.domain_parallel(z.device_mesh):
+                torch.native_dropout(z, 0.1, True)[0].to_local()
     return found, [name for name, _ in ops.calls], launch.call_count
 
 
