@@ -256,6 +256,7 @@ def test_a_graph_that_spans_several_of_ddps_buckets_stays_whole(ranks):
     assert ranks.run(body, (2, 2)) == [1] * 4
 
 
+@pytest.mark.cpu
 def test_a_bad_label_raises_on_every_rank_in_compiled_code_too(ranks):
     logits, labels = line(randn(3, 4), 0, 2, 1), line(torch.tensor([0, 1, 4]), 0, 2, 1)
 

@@ -21,6 +21,9 @@ from shardtensor._collectives import ledger
 from tests.samples import assert_works, collectives, scattered
 from tests.tools.jobs import environment, free_port, marked
 
+# A GPU reads the checks later, as `as_on_a_gpu` shows.
+pytestmark = pytest.mark.cpu
+
 
 def refusals(ranks, body, shape=(3,), as_on_a_gpu=False):
     """The messages of the error that ``body`` must raise on every rank, after which the mesh must still work."""
@@ -53,7 +56,6 @@ def test_replicas_still_draw_different_numbers(ranks):
     assert all(ours != theirs for ours, theirs in zip(draws[0], draws[2], strict=True))
 
 
-@pytest.mark.cpu
 def test_verify_gives_both_runs_the_same_python_and_numpy_numbers(ranks):
     class Jitter(nn.Module):
         def forward(self, x):

@@ -106,6 +106,7 @@ def test_a_mesh_whose_ranks_are_out_of_order(ranks):
 
 
 @pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.cpu
 def test_an_index_that_one_rank_finds_out_of_range_raises_on_all(ranks, name):
     table, index = line(randn(41, 64), 0, 30, 0, 11), line(torch.tensor([[0], [5], [41]]), 0, 1, 1, 1)
 

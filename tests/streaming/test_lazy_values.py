@@ -125,8 +125,8 @@ def test_a_dropout_mask_is_the_same_lazy_or_stored(ranks):
         lambda z: z.long().softmax(-1),
         lambda z: z.half().masked_fill(z > 0, -1e9),
         lambda z: z.long().add_(z),
-        lambda z: F.embedding(z[..., 0].long() + 99, torch.ones(3, 2)),
-        lambda z: torch.zeros_like(z).scatter_(-1, z[..., :1].long() + 99, 1.0),
+        pytest.param(lambda z: F.embedding(z[..., 0].long() + 99, torch.ones(3, 2)), marks=pytest.mark.cpu),
+        pytest.param(lambda z: torch.zeros_like(z).scatter_(-1, z[..., :1].long() + 99, 1.0), marks=pytest.mark.cpu),
     ],
 )
 def test_what_torch_refuses_is_refused_at_its_line_on_every_rank(ranks, bad):
