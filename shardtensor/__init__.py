@@ -7,6 +7,7 @@ from shardtensor._dispatch import local_functions as _local_functions  # noqa: F
 from shardtensor._dispatch.user_ops import local_map, register_rule
 from shardtensor._domain import backward as _backward  # noqa: F401
 from shardtensor._domain.block import domain_parallel
+from shardtensor._domain.lengths import dims_like
 from shardtensor._domain.scatter import materialize, scatter_sample, scatter_tensor
 from shardtensor._job.launcher import launch
 from shardtensor._job.startup import Meshes, init_meshes
@@ -35,6 +36,7 @@ __all__ = [
     "ShardingError",
     "Trace",
     "Verification",
+    "dims_like",
     "domain_parallel",
     "draw_layout",
     "fused_blocks",

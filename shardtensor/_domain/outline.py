@@ -27,6 +27,8 @@ from shardtensor._tensor.tensor import ShardTensor
 
 #: A domain dim -> the mesh axes that cut it, with their sizes. It has none if the mesh has run out of them.
 Layout = dict[int, dict[int, int]]
+#: Each key's domain dims or placements, or a function that finds them in a sample.
+Dims = Mapping[Any, Any] | Callable[[Any], Mapping[Any, Any]]
 
 
 class Leaf:
@@ -61,7 +63,7 @@ class Policy:
 
     #: The mesh's shape.
     shape: tuple[int, ...]
-    dims: Mapping[Any, Any] | None
+    dims: Dims | None
     min_bytes: int | None
 
     def outline(self, sample: Any, is_array: Callable[[Any], bool]) -> tuple[bytes, list[Any]]:
@@ -69,7 +71,7 @@ class Policy:
         if sample is None:
             raise ShardingError("The sample is None on the source rank. Only the other ranks may pass None.")
         entries = named_leaves(sample)
-        asked = self._asked(list(entries))
+        asked = self._asked(self.dims(sample) if callable(self.dims) else self.dims, list(entries))
         layouts = {name: self._layout(entries[name], name, how, is_array) for name, how in asked.items()}
         named_lengths = {entries[name].shape[dim] for name, layout in layouts.items() for dim in layout}
         arrays: list[Any] = []
@@ -86,14 +88,14 @@ class Policy:
 
         return pickle.dumps(map_leaves(describe, sample, keep_open=True)), arrays
 
-    def _asked(self, names: list[str]) -> dict[str, Any]:
+    def _asked(self, dims: Mapping[Any, Any] | None, names: list[str]) -> dict[str, Any]:
         """What ``dims`` says of each entry that it covers."""
-        if not isinstance(self.dims, Mapping | None) or (self.dims is None and self.min_bytes is None):
+        if not isinstance(dims, Mapping | None) or (dims is None and self.min_bytes is None):
             raise ShardingError(
-                f'dims must map keys to domain dims, as in {{"pair": (1, 2)}}, but is {self.dims!r}. '
+                f'dims must map keys to domain dims, as in {{"pair": (1, 2)}}, but is {dims!r}. '
                 "To choose by size alone, pass min_bytes."
             )
-        selectors = {dotted(path): how for path, how in _selectors(self.dims or {})}
+        selectors = {dotted(path): how for path, how in _selectors(dims or {})}
         asked: dict[str, Any] = {}
         for key in sorted(selectors, key=len):  # A longer path overrides a shorter one.
             from_the_top = [name for name in names if f"{name}.".startswith(f"{key}.")]

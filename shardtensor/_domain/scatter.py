@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from shardtensor._base.trees import Path, map_leaves
 from shardtensor._collectives.ledger import read_summaries
 from shardtensor._communication.dealing import deal
 from shardtensor._communication.exchange import Exchange, Selection, intersect
-from shardtensor._domain.outline import Leaf, Policy, fill, require_dense
+from shardtensor._domain.outline import Dims, Leaf, Policy, fill, require_dense
 from shardtensor._layout import strides
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.placements import Sizes, spec_from_sizes
@@ -123,7 +123,7 @@ def scatter_sample(
     sample: Any,
     global_src: int,
     mesh: DeviceMesh,
-    dims: Mapping[Any, Any] | None = None,
+    dims: Dims | None = None,
     *,
     min_bytes: int | None = None,
 ) -> Any:
@@ -136,7 +136,8 @@ def scatter_sample(
         dims: Each key's domain dims, as in ``{"pair": (1, 2), "mask": (1,)}``, or its placements. A key may be
             a path (``"msa.mask"`` or ``("msa", "mask")``) and covers all that lies under it. One that the top
             level lacks is looked for at every depth. A tensor's first domain dim goes on the first
-            mesh axis, and its second on the second.
+            mesh axis, and its second on the second. It may also be a function of the sample that returns such a
+            mapping, as :func:`dims_like` makes.
         min_bytes: Also shard the tensors of at least this size that ``dims`` does not name: along dims as long
             as one that it does name, or else along their longest.
 

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardtensor._base import random_state
 from shardtensor._base.trees import map_leaves, named_tensors
 from shardtensor._domain.block import domain_parallel
+from shardtensor._domain.outline import Dims
 from shardtensor._domain.scatter import materialize, scatter_sample
 from shardtensor._job.launcher import launch
 from shardtensor._job.startup import _mesh_shape, init_meshes
@@ -59,7 +60,7 @@ class Verification:
 def verify(
     model: nn.Module,
     sample: Any,
-    dims: Mapping[Any, Any],
+    dims: Dims,
     *,
     ranks: int | tuple[int, int] | DeviceMesh = 4,
     backward: bool = True,
@@ -94,7 +95,7 @@ class _Run(NamedTuple):
 class _Job(NamedTuple):
     model: nn.Module
     sample: Any
-    dims: Mapping[Any, Any]
+    dims: Dims
     backward: bool
     step: Step
     tolerance: float | None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from shardtensor._base import random_state as _random_state
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
-from shardtensor._domain.outline import Policy
+from shardtensor._domain.outline import Dims, Policy
 from shardtensor._domain.scatter import deal_sample, from_root
 from shardtensor._layout.grid import Grid
 from shardtensor.data._fetching import blaming, finishing, outline_batch, slice_batch
@@ -29,7 +29,7 @@ class _Loader:
         self,
         loader: Iterable[Any],
         mesh: DeviceMesh,
-        dims: Mapping[Any, Any] | None = None,
+        dims: Dims | None = None,
         *,
         min_bytes: int | None = None,
     ) -> None:

@@ -6,7 +6,7 @@ import itertools
 import os
 import pickle
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from torch.distributed.tensor import Placement
 from shardtensor._base.context import local_work
 from shardtensor._base.errors import ShardingError
 from shardtensor._base.trees import leaves
-from shardtensor._domain.outline import Leaf, Policy, fill
+from shardtensor._domain.outline import Dims, Leaf, Policy, fill
 from shardtensor._layout.cuts import Coordinate, Cut
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.placements import Sizes, spec_from_sizes
@@ -135,9 +135,7 @@ def join_slices(grid: Grid, read: Callable[[], Slices | None]) -> Any:
     return fill(pickle.loads(slices.outline), grid, lambda leaf, _: pieces[leaf.number].to(grid.device))
 
 
-def read_sample(
-    sample: Any, mesh: DeviceMesh, dims: Mapping[Any, Any] | None = None, *, min_bytes: int | None = None
-) -> Any:
+def read_sample(sample: Any, mesh: DeviceMesh, dims: Dims | None = None, *, min_bytes: int | None = None) -> Any:
     """As :func:`shardtensor.scatter_sample`, for a sample of sliceable arrays that every rank has opened.
 
     Each rank reads its own slice of the sharded arrays, and all of the others. No data is sent.

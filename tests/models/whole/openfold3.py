@@ -1,0 +1,130 @@
+"""OpenFold3."""
+
+import json
+import random
+import tempfile
+from pathlib import Path
+
+import torch
+import yaml
+
+import shardtensor as st
+from shardtensor._base.random_state import seed_all
+from tests.models.stacks import PAIR, SINGLE, randomised
+from tests.models.whole import complexes
+
+DIMS = st.dims_like("token_mask", "atom_mask")
+
+_PAIRS = {"no_blocks": 1, "c_hidden_mul": 8, "c_hidden_pair_att": 4, "no_heads_pair": 2}
+_PAIRFORMER = {**_PAIRS, "c_hidden_pair_bias": 4, "no_heads_pair_bias": 2}
+_ATTENTION = {"no_blocks": 1, "c_hidden": 4, "no_heads": 2}
+_ARCHITECTURE = {
+    "shared": {
+        "c_s": SINGLE,
+        "c_z": PAIR,
+        "num_recycles": 1,
+        "diffusion": {"no_samples": 2, "no_full_rollout_samples": 2}
+        | {"no_full_rollout_steps": 2, "no_mini_rollout_steps": 2},
+    },
+    "input_embedder": {"c_s_input": 85, "atom_attn_enc": {**_ATTENTION, "c_atom": 12, "c_atom_pair": 6, "c_token": 20}},
+    "template": {"c_t": 8, "template_pair_stack": {"no_blocks": 1, "c_hidden_tri_att": 4, "c_hidden_tri_mul": 8}},
+    "msa": {"msa_module": {**_PAIRS, "c_m": 16, "c_hidden_msa_att": 8, "no_heads_msa": 2, "c_hidden_opm": 4}},
+    "pairformer": _PAIRFORMER,
+    "diffusion_module": {
+        "atom_attn_enc": _ATTENTION,
+        "diffusion_transformer": {**_ATTENTION, "c_a": 20},
+        "atom_attn_dec": _ATTENTION,
+    },
+    "heads": {"pairformer_embedding": {"pairformer": _PAIRFORMER}},
+}
+#: On a CPU, OpenFold3 cannot run its default kernels even alone.
+_NO_KERNELS = {"memory": {"eval": {"use_triton_triangle_kernels": False}}}
+UPDATE = {"presets": ["predict"], "custom": {"architecture": _ARCHITECTURE, "settings": _NO_KERNELS}}
+
+
+def model():
+    """The Lightning module, which holds the network, the loss and the confidence scores."""
+    from openfold3.projects.of3_all_atom.project_entry import ModelUpdate, OF3ProjectEntry
+
+    project = OF3ProjectEntry()
+    torch.manual_seed(0)
+    return randomised(project.runner(project.get_model_config_with_update(ModelUpdate(**UPDATE))))
+
+
+def write_input(folder, length):
+    proteins = [
+        {"molecule_type": "protein", "chain_ids": name, "sequence": chain}
+        | {"main_msa_file_paths": complexes.write_alignment(folder / name / "colabfold_main.a3m", chain)}
+        for name, chain in zip("AB", complexes.chains(length), strict=True)
+    ]
+    ligand = {"molecule_type": "ligand", "chain_ids": "L", "ccd_codes": complexes.LIGAND}
+    (path := folder / "query.json").write_text(json.dumps({"queries": {"complex": {"chains": [*proteins, ligand]}}}))
+    return path
+
+
+def features(length):
+    from openfold3.core.data.framework.data_module import openfold_batch_collator
+    from openfold3.core.data.framework.single_datasets.inference import InferenceDataset
+    from openfold3.core.data.pipelines.preprocessing.template import TemplatePreprocessorSettings
+    from openfold3.projects.of3_all_atom.config.dataset_configs import InferenceJobConfig
+    from openfold3.projects.of3_all_atom.config.inference_query_format import InferenceQuerySet
+
+    with tempfile.TemporaryDirectory() as name:
+        queries = InferenceQuerySet.from_json(write_input(Path(name), length))
+        templates = TemplatePreprocessorSettings(mode="predict", output_directory=Path(name))
+        seed_all(0, 0)
+        job = InferenceJobConfig(query_set=queries, seeds=[1], template_preprocessor_settings=templates)
+        return openfold_batch_collator([InferenceDataset(job)[0]])
+
+
+@torch.no_grad()
+def predict(model, batch):
+    torch.manual_seed(1)
+    batch, outputs = model(dict(batch))
+    return outputs | {"confidence_scores": model._compute_confidence_scores(batch, outputs)}
+
+
+def labelled(length):
+    from openfold3.projects.of3_all_atom.config.dataset_config_components import LossWeights
+
+    batch = {name: value for name, value in features(length).items() if isinstance(value, torch.Tensor)}
+    batch |= {
+        "mol_entity_id": batch["asym_id"],
+        "mol_sym_id": torch.ones_like(batch["asym_id"]),
+        "mol_sym_token_index": torch.cat([torch.arange(n) for n in batch["asym_id"].unique(return_counts=True)[1]])[
+            None
+        ],
+        "mol_sym_component_id": batch["residue_index"],
+    }
+    atoms, spaces = batch["atom_mask"].shape[1], batch["ref_space_uid"].unique(return_counts=True)
+    shared = "token_index restype is_protein is_rna is_dna is_ligand is_atomized token_mask num_atoms_per_token"
+    shared += " start_atom_index atom_mask mol_entity_id mol_sym_id mol_sym_token_index mol_sym_component_id"
+    truth = {name: batch[name].clone() for name in shared.split()}
+    truth["atom_positions"] = torch.from_numpy(complexes.positions(atoms))[None]
+    truth["atom_resolved_mask"] = torch.ones(1, atoms)
+    return batch | {
+        "ground_truth": truth,
+        "loss_weights": {name: torch.tensor([max(weight, 0.1)]) for name, weight in LossWeights()},
+        "ref_space_uid_to_perm": [{int(space): torch.arange(size)[None] for space, size in zip(*spaces, strict=True)}],
+    }
+
+
+def loss(model, batch):
+    model.train()
+    torch.manual_seed(1)
+    random.seed(1)
+    return model.loss(*model(dict(batch)))
+
+
+def command(folder, length, **settings):
+    torch.save(model().model.state_dict(), checkpoint := folder / "weights.pt")
+    settings |= {
+        "cache_path": str(folder),
+        "model_update": UPDATE,
+        "pl_trainer_args": {"accelerator": "cpu"},
+        "data_module_args": {"num_workers": 1, "multiprocessing_context": "fork"},  # Only its workers are seeded.
+    }
+    (runner := folder / "runner.yml").write_text(yaml.safe_dump(settings))
+    files = {"--query-json": write_input(folder, length), "--inference-ckpt-path": checkpoint, "--runner-yaml": runner}
+    options = "--use-msa-server false --use-templates false --output-dir"
+    return ["run_openfold", "predict", *(str(word) for pair in files.items() for word in pair), *options.split()]
