@@ -18,6 +18,7 @@ __all__ = ["main"]
 #: Each module has ``add_arguments(parser)`` and ``run(arguments)``, and its docstring describes the command.
 COMMANDS = {
     "fold": ("shardtensor._cli.fold.arguments", "fold a protein or a complex with ESMFold2"),
+    "run": ("shardtensor._cli.run.command", "run Boltz's, OpenFold3's or Protenix's own command on several GPUs"),
     "plan": ("shardtensor._cli.plan", "predict a model's memory and traffic, or the longest input that fits"),
     "bench": (
         "shardtensor._cli.bench.command",

@@ -72,6 +72,8 @@ class Policy:
             raise ShardingError("The sample is None on the source rank. Only the other ranks may pass None.")
         entries = named_leaves(sample)
         asked = self._asked(self.dims(sample) if callable(self.dims) else self.dims, list(entries))
+        if callable(self.dims):  # It cannot know which kinds of array the caller shards.
+            asked = {name: how for name, how in asked.items() if is_array(entries[name])}
         layouts = {name: self._layout(entries[name], name, how, is_array) for name, how in asked.items()}
         named_lengths = {entries[name].shape[dim] for name, layout in layouts.items() for dim in layout}
         arrays: list[Any] = []

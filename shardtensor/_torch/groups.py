@@ -29,6 +29,10 @@ def members(flight: Flight) -> list[int]:
     return next((list(ranks) for group, ranks in _groups().items() if group.group_name == name), [])
 
 
+def collectives_begun(group: Any) -> int:
+    return group._get_sequence_number_for_group()
+
+
 def set_timeouts(timeout: timedelta) -> None:
     for group in _groups():
         group.set_timeout(timeout)

@@ -66,7 +66,7 @@ def assert_similar(actual, expected, tolerance):
         for key in path:
             got = got[key]
         if isinstance(want, torch.Tensor):
-            atol = tolerance * max(want.abs().max().item(), 1e-3)
+            atol = tolerance * max(want.float().abs().max().item(), 1e-3)
             assert_close(got, want, rtol=0, atol=atol, msg=lambda text: f"{path}: {text}")
 
     map_leaves(compare, expected)

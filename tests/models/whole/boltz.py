@@ -124,7 +124,10 @@ def loss(model, batch):
 
 
 def command(folder, length, **sections):
-    """The checkpoints are as deep as the command's own ``PairformerArgsV2`` and ``MSAModuleArgs`` say."""
+    """The checkpoints are as deep as the command's own ``PairformerArgsV2`` and ``MSAModuleArgs`` say.
+
+    Like the released ones, they hold more than tensors: loading them takes ``TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1``.
+    """
     from dataclasses import asdict
 
     import pytorch_lightning

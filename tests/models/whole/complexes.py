@@ -4,9 +4,11 @@ import functools
 import random
 
 import biotite.structure.info
+import gemmi
 import numpy as np
 from biotite.interface.rdkit import to_mol
 from biotite.sequence import ProteinSequence
+from biotite.structure.io.pdb import PDBFile
 from rdkit import Chem
 
 LIGAND, LIGAND_TOKENS = "GOL", 6
@@ -32,6 +34,23 @@ def write_alignment(path, sequence, depth=5):
 def positions(atoms):
     """A random walk, so that some atoms are near each other and some are not."""
     return np.random.default_rng(0).normal(size=(atoms, 3)).cumsum(0).astype(np.float32)
+
+
+def write_template(path, sequence):
+    """An mmCIF file of one chain, A, whose residues lie along a random walk."""
+    codes, residues = [ProteinSequence.convert_letter_1to3(letter) for letter in sequence], []
+    for number, (code, place) in enumerate(zip(codes, positions(len(codes)), strict=True), 1):
+        atoms = biotite.structure.info.residue(code)
+        atoms = atoms[(atoms.element != "H") & (atoms.atom_name != "OXT")]
+        atoms.res_id[:], atoms.chain_id[:], atoms.hetero[:], atoms.coord = number, "A", False, atoms.coord + 3 * place
+        residues.append(atoms)
+    (file := PDBFile()).set_structure(biotite.structure.concatenate(residues))
+    structure = gemmi.read_pdb_string("\n".join(file.lines))
+    structure.setup_entities()
+    structure.entities[0].full_sequence = codes
+    structure.assign_label_seq_id()
+    structure.make_mmcif_document().write_file(str(path))
+    return str(path)
 
 
 @functools.cache

@@ -51,12 +51,14 @@ def model():
     return randomised(project.runner(project.get_model_config_with_update(ModelUpdate(**UPDATE))))
 
 
-def write_input(folder, length):
+def write_input(folder, length, template=None):
     proteins = [
         {"molecule_type": "protein", "chain_ids": name, "sequence": chain}
         | {"main_msa_file_paths": complexes.write_alignment(folder / name / "colabfold_main.a3m", chain)}
         for name, chain in zip("AB", complexes.chains(length), strict=True)
     ]
+    if template:
+        proteins[0]["template_cif_paths"] = [template]
     ligand = {"molecule_type": "ligand", "chain_ids": "L", "ccd_codes": complexes.LIGAND}
     (path := folder / "query.json").write_text(json.dumps({"queries": {"complex": {"chains": [*proteins, ligand]}}}))
     return path
@@ -116,15 +118,17 @@ def loss(model, batch):
     return model.loss(*model(dict(batch)))
 
 
-def command(folder, length, **settings):
+def command(folder, length, template=None, **changes):
     torch.save(model().model.state_dict(), checkpoint := folder / "weights.pt")
-    settings |= {
+    settings = {
         "cache_path": str(folder),
+        "template_preprocessor_settings": {"fetch_missing_structures": False, "output_directory": str(folder / "tpl")},
         "model_update": UPDATE,
         "pl_trainer_args": {"accelerator": "cpu"},
         "data_module_args": {"num_workers": 1, "multiprocessing_context": "fork"},  # Only its workers are seeded.
     }
-    (runner := folder / "runner.yml").write_text(yaml.safe_dump(settings))
-    files = {"--query-json": write_input(folder, length), "--inference-ckpt-path": checkpoint, "--runner-yaml": runner}
-    options = "--use-msa-server false --use-templates false --output-dir"
+    (runner := folder / "runner.yml").write_text(yaml.safe_dump(settings | changes))
+    query = write_input(folder, length, template)
+    files = {"--query-json": query, "--inference-ckpt-path": checkpoint, "--runner-yaml": runner}
+    options = f"--use-msa-server false --use-templates {bool(template)} --output-dir"
     return ["run_openfold", "predict", *(str(word) for pair in files.items() for word in pair), *options.split()]
