@@ -7,7 +7,7 @@ import shardtensor as st
 from tests.models.stacks import assert_similar
 from tests.models.whole import boltz, openfold3, protenix
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*Disabling autocast")
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Disabling autocast")
 
 MODELS = {"boltz": boltz, "openfold3": openfold3, "protenix": protenix}
 

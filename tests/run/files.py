@@ -12,8 +12,8 @@ from shardtensor._base.trees import named_tensors
 from shardtensor._cli.main import main
 
 _NUMBER = re.compile(r"-?\d+\.\d+(?:e-?\d+)?")
-#: They hold times, or names made from the time.
-_VARYING = ("timing.json", "experiment_config.json", "inference_query_set.json")
+#: They hold times, names made from the time, or the choice of kernels.
+_VARYING = ("timing.json", "model_config.json", "experiment_config.json", "inference_query_set.json")
 
 
 def run_alone(words):
@@ -25,11 +25,15 @@ def run_alone(words):
     st.launch(command, 1)
 
 
-def assert_same_as_alone(words, folder, ranks=3, tolerance=2e-3):
-    """``words`` lack only the output folder. Returns the names of the files."""
+def assert_same_as_alone(words, folder, ranks=3, tolerance=2e-3, with_kernels=None):
+    """``words`` lack only the output folder. Returns the names of the files.
+
+    ``with_kernels(words)`` gives the sharded run's command line, with the kernels that need a GPU left on.
+    """
     words = [*words, str(out := folder / "out")]
     run_alone(words)
     expected = out.rename(folder / "alone")
+    words = with_kernels(words) if with_kernels else words
     assert main(["run", "--ranks", str(ranks), "--serial-rng", *words]) == 0
     return assert_same_files(out, expected, tolerance)
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from matplotlib.image import imread
 
@@ -17,7 +18,7 @@ def run(name, folder, *options):
     )
     assert done.returncode == 0, done.stderr
     assert "GatherWarning" not in done.stderr
-    return [float(number) for number in re.findall(r"\d\.\d+(?:e[-+]\d+)?", done.stdout)]
+    return [float(number) for number in re.findall(r"\d+\.\d+(?:e[-+]\d+)?", done.stdout)]
 
 
 def test_the_pairformer_learns_as_in_one_process_before_and_after_resuming(tmp_path):
@@ -43,3 +44,9 @@ def test_lightning_trains_as_one_process_does(tmp_path):
         optimiser.step()
     [printed] = run("train_lightning.py", tmp_path)
     assert abs(printed - loss.item()) < 1e-4
+
+
+@pytest.mark.sweep
+def test_openfold3_is_fine_tuned_as_in_one_process(tmp_path):
+    first, last, difference = run("finetune_openfold3.py", tmp_path, "--epochs=2")[-3:]
+    assert last < first and difference < 1e-3

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--ranks",
         type=whole_number(1),
         metavar="N",
-        help="processes to split each input over (default: all that torchrun or srun started, else one per GPU, else 1)",
+        help="processes that share each input (default: all that torchrun or srun started, else one per GPU, else 1)",
     )
     parser.add_argument(
         "--serial-rng",

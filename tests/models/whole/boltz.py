@@ -1,7 +1,10 @@
 """Boltz-2, with templates and affinity."""
 
+import inspect
 import pickle
 import tempfile
+from dataclasses import asdict
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -128,9 +131,6 @@ def command(folder, length, **sections):
 
     Like the released ones, they hold more than tensors: loading them takes ``TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1``.
     """
-    from dataclasses import asdict
-
-    import pytorch_lightning
     from boltz import main
 
     cache = folder / "cache"
@@ -144,8 +144,32 @@ def command(folder, length, **sections):
     affinity = {"affinity_prediction": True, "affinity_ensemble": True}
     affinity |= {"affinity_model_args1": head, "affinity_model_args2": head}
     for name, changes in (("conf", {}), ("aff", affinity)):
-        built = model(**trunk, **changes)
-        saved = {"state_dict": built.state_dict(), "hyper_parameters": dict(built.hparams)}
-        torch.save(saved | {"pytorch-lightning_version": pytorch_lightning.__version__}, cache / f"boltz2_{name}.ckpt")
+        _save(model(**trunk, **changes), cache / f"boltz2_{name}.ckpt")
     options = "--accelerator cpu --seed 1 --num_workers 0 --recycling_steps 0 --sampling_steps 3 --out_dir"
     return ["boltz", "predict", str(write_input(folder, length, **sections)), "--cache", str(cache), *options.split()]
+
+
+def write_boltz1(cache):
+    """Boltz-1's checkpoint and components. As in the released one, FairScale wraps the diffusion layers."""
+    from boltz import main
+    from boltz.model.models.boltz1 import Boltz1
+
+    taken = inspect.signature(Boltz1.__init__).parameters
+    arguments = {name: value for name, value in model().hparams.items() if name in taken}
+    arguments["embedder_args"] = {"atom_encoder_depth": 1, "atom_encoder_heads": 2}
+    arguments["score_model_args"] |= {"activation_checkpointing": True}
+    arguments |= {
+        "atom_feature_dim": 389,
+        "pairformer_args": asdict(main.PairformerArgs()),
+        "msa_args": asdict(main.MSAModuleArgs(use_paired_feature=False)),
+        "diffusion_process_args": asdict(main.BoltzDiffusionParams()),
+        "confidence_model_args": {"confidence_args": {}},
+        "confidence_imitate_trunk": True,
+    }
+    _save(randomised(Boltz1(**arguments)), cache / "boltz1_conf.ckpt")
+    (cache / "ccd.pkl").write_bytes(pickle.dumps({code: complexes.molecule(code) for code in complexes.CODES}))
+
+
+def _save(module, path):
+    saved = {"state_dict": module.state_dict(), "hyper_parameters": dict(module.hparams)}
+    torch.save(saved | {"pytorch-lightning_version": metadata.version("pytorch-lightning")}, path)

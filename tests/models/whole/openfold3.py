@@ -37,7 +37,7 @@ _ARCHITECTURE = {
     },
     "heads": {"pairformer_embedding": {"pairformer": _PAIRFORMER}},
 }
-#: On a CPU, OpenFold3 cannot run its default kernels even alone.
+#: The default kernels need a GPU.
 _NO_KERNELS = {"memory": {"eval": {"use_triton_triangle_kernels": False}}}
 UPDATE = {"presets": ["predict"], "custom": {"architecture": _ARCHITECTURE, "settings": _NO_KERNELS}}
 
@@ -65,18 +65,11 @@ def write_input(folder, length, template=None):
 
 
 def features(length):
-    from openfold3.core.data.framework.data_module import openfold_batch_collator
-    from openfold3.core.data.framework.single_datasets.inference import InferenceDataset
-    from openfold3.core.data.pipelines.preprocessing.template import TemplatePreprocessorSettings
-    from openfold3.projects.of3_all_atom.config.dataset_configs import InferenceJobConfig
-    from openfold3.projects.of3_all_atom.config.inference_query_format import InferenceQuerySet
+    from tutorials.finetune_openfold3 import featurise
 
     with tempfile.TemporaryDirectory() as name:
-        queries = InferenceQuerySet.from_json(write_input(Path(name), length))
-        templates = TemplatePreprocessorSettings(mode="predict", output_directory=Path(name))
         seed_all(0, 0)
-        job = InferenceJobConfig(query_set=queries, seeds=[1], template_preprocessor_settings=templates)
-        return openfold_batch_collator([InferenceDataset(job)[0]])
+        return featurise(write_input(Path(name), length))
 
 
 @torch.no_grad()
@@ -87,28 +80,11 @@ def predict(model, batch):
 
 
 def labelled(length):
-    from openfold3.projects.of3_all_atom.config.dataset_config_components import LossWeights
+    from tutorials.finetune_openfold3 import with_labels
 
-    batch = {name: value for name, value in features(length).items() if isinstance(value, torch.Tensor)}
-    batch |= {
-        "mol_entity_id": batch["asym_id"],
-        "mol_sym_id": torch.ones_like(batch["asym_id"]),
-        "mol_sym_token_index": torch.cat([torch.arange(n) for n in batch["asym_id"].unique(return_counts=True)[1]])[
-            None
-        ],
-        "mol_sym_component_id": batch["residue_index"],
-    }
-    atoms, spaces = batch["atom_mask"].shape[1], batch["ref_space_uid"].unique(return_counts=True)
-    shared = "token_index restype is_protein is_rna is_dna is_ligand is_atomized token_mask num_atoms_per_token"
-    shared += " start_atom_index atom_mask mol_entity_id mol_sym_id mol_sym_token_index mol_sym_component_id"
-    truth = {name: batch[name].clone() for name in shared.split()}
-    truth["atom_positions"] = torch.from_numpy(complexes.positions(atoms))[None]
-    truth["atom_resolved_mask"] = torch.ones(1, atoms)
-    return batch | {
-        "ground_truth": truth,
-        "loss_weights": {name: torch.tensor([max(weight, 0.1)]) for name, weight in LossWeights()},
-        "ref_space_uid_to_perm": [{int(space): torch.arange(size)[None] for space, size in zip(*spaces, strict=True)}],
-    }
+    batch = features(length)
+    batch = with_labels(batch, torch.from_numpy(complexes.positions(batch["atom_mask"].shape[1])))
+    return batch | {"loss_weights": {name: weight.clamp(min=0.1) for name, weight in batch["loss_weights"].items()}}
 
 
 def loss(model, batch):

@@ -11,6 +11,8 @@ from shardtensor._domain.lengths import dims_like
 
 #: It has an entry for each pair of atoms.
 _ONLY_FOR_TRAINING = ("bond_mask",)
+#: Guidance caches by these features' ``data_ptr()``, which a sharded tensor lacks. None of them is quadratic.
+_KEYED_BY_ADDRESS = ("asym_id", "atom_to_token_idx", "ref_element", "interchain_bond_index", "pairwise_distance_")
 _NEVER_WRITTEN = ("pae", "pde", "plddt", "resolved", "contact_probs")
 _MATRICES = ("token_pair_pae", "token_pair_pde", "contact_probs")
 
@@ -21,7 +23,10 @@ def _forward(runner: Runner, _: object, model: Any, input_feature_dict: dict[str
             notice(f"Using shardtensor's {name} kernel in place of {kernel}'s, which needs whole tensors.")
             model.configs[name] = "torch"
     features = without(input_feature_dict, _ONLY_FOR_TRAINING)
-    return runner(Call(model, features, dims_like("token_index", "atom_to_token_idx"), partial(_step, options)))
+    dims = dims_like("token_index", "atom_to_token_idx")(features)
+    if model.configs.sample_diffusion.guidance.enable:
+        dims = without(dims, [name for name in dims if name.startswith(_KEYED_BY_ADDRESS)])
+    return runner(Call(model, features, dims, partial(_step, options)))
 
 
 def _step(options: dict[str, Any], model: Any, features: dict[str, Any]) -> Any:
