@@ -47,3 +47,19 @@ def test_the_flat_buffer_of_a_transition_is_born_tiled(ranks, shape, batch):
         assert out.spec == z.spec and not sent
 
     ranks.run(body, shape)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("shape", [(3,), (2, 2)])
+def test_a_transition_stays_tiled_at_the_length_from_which_it_takes_chunks(ranks, shape):
+    def body(mesh):
+        transition = st.prepare(randomised(modules().Transition(3, 1)), mesh)
+        z = scattered(mesh, 1, 3203, 3203, 3)
+        with torch.no_grad():
+            with st.domain_parallel(mesh, strict=True), collectives() as sent:
+                out = transition(z)
+            rows = out[0, ::97].full_tensor()
+            torch.testing.assert_close(rows, transition(z[0, ::97].full_tensor()), atol=1e-3, rtol=1e-3)
+        assert out.spec == z.spec and not sent
+
+    ranks.run(body, shape)

@@ -115,6 +115,7 @@ def test_openfold3_with_a_template_one_sample_at_a_time_and_all_its_files(tmp_pa
         23,
         template=template,
         model_update=openfold3.UPDATE | {"presets": ["predict", "low_mem"]},
+        data_module_args={"num_workers": 1},  # From a fork server, as by default.
         output_writer_settings={"write_features": True, "write_latent_outputs": True},
     )
     assert "complex_seed_42_latent_output.pt" in assert_same_as_alone(words, tmp_path, ranks)
@@ -137,3 +138,11 @@ def test_protenix_with_guidance_two_seeds_and_its_matrices(tmp_path, ranks):
     options = "--use_tfg_guidance true --need_atom_confidence true --seeds 1,2"
     names = assert_same_as_alone([*words, *options.split(), last], tmp_path, ranks, tolerance=0.011)  # Two decimals.
     assert "complex_full_data_sample_1.json" in names
+
+
+@pytest.mark.sweep
+def test_without_serial_rng_a_seed_gives_the_same_files_on_any_number_of_ranks(tmp_path):
+    words = protenix.command(tmp_path, 23)
+    for ranks in "13":
+        assert main(["run", "--ranks", ranks, *words, str(tmp_path / ranks)]) == 0
+    assert "complex_sample_1.cif" in assert_same_files(tmp_path / "3", tmp_path / "1", 2e-3)

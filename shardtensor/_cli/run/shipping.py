@@ -24,7 +24,7 @@ def broadcast(value: Any, device: torch.device) -> Any:
     dist.broadcast_object_list(message, src=0)
     pickled, stand_ins = message
     if not is_first:
-        tensors = {key: _allocate(*stand_in, device) for key, stand_in in stand_ins.items()}
+        tensors = {key: _allocate(device, *stand_in) for key, stand_in in stand_ins.items()}
     for tensor in tensors.values():
         if tensor.numel():
             dist.broadcast(tensor.data.contiguous().view(-1).view(torch.uint8), src=0)
@@ -35,7 +35,7 @@ def _stand_in(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, isinstance(tensor, nn.Parameter), tensor.requires_grad
 
 
-def _allocate(shape: torch.Size, dtype: torch.dtype, is_parameter: bool, trains: bool, device: torch.device) -> Tensor:
+def _allocate(device: torch.device, shape: torch.Size, dtype: torch.dtype, is_parameter: bool, trains: bool) -> Tensor:
     empty = torch.empty(shape, dtype=dtype, device=device)
     return nn.Parameter(empty, trains) if is_parameter else empty
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -96,9 +97,11 @@ def loss(model, batch):
 
 def command(folder, length, template=None, **changes):
     torch.save(model().model.state_dict(), checkpoint := folder / "weights.pt")
+    templates = {"fetch_missing_structures": False, "structure_directory": str(folder)}
+    template = template and shutil.copy(template, folder)
     settings = {
         "cache_path": str(folder),
-        "template_preprocessor_settings": {"fetch_missing_structures": False, "output_directory": str(folder / "tpl")},
+        "template_preprocessor_settings": templates | {"output_directory": str(folder / "templates")},
         "model_update": UPDATE,
         "pl_trainer_args": {"accelerator": "cpu"},
         "data_module_args": {"num_workers": 1, "multiprocessing_context": "fork"},  # Only its workers are seeded.

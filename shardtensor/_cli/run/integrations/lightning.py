@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from shardtensor._cli.run.integrations.interface import Runner
+from shardtensor._cli.run.integrations.interface import Hook, Runner
 from shardtensor._cli.run.messages import refuse
 
 
@@ -19,7 +19,7 @@ def _keep_on_host(_: Runner, original: object, strategy: object, batch: Any, *ar
     return batch
 
 
-HOOKS = {
+HOOKS: dict[str, Hook] = {
     "pytorch_lightning.Trainer.predict": _predict,
     "pytorch_lightning.strategies.Strategy.batch_to_device": _keep_on_host,
 }
