@@ -20,13 +20,13 @@ from shardtensor._base import events as _events
 from shardtensor._base.errors import format_bytes
 from shardtensor._base.planning import planning
 from shardtensor._base.trees import map_leaves, named_tensors
-from shardtensor._domain.block import DomainMode
 from shardtensor._domain.scatter import scatter_sample
 from shardtensor._job.startup import _mesh_shape
 from shardtensor._layout.block import Block, entered, first_guess
 from shardtensor._layout.grid import Grid
 from shardtensor._tensor.gradients import watch_parameters
 from shardtensor._tensor.tensor import ShardTensor
+from shardtensor._tools.repeats import Repeats
 from shardtensor._tools.simulation import Simulation
 from shardtensor._tools.tables import table
 from shardtensor._tools.workload import Step, call_model, differentiable_outputs
@@ -71,6 +71,8 @@ class Plan:
     largest: tuple[Allocation, ...]
     #: Lines that read a flag or a float, and the value that they were given.
     guesses: dict[str, Any]
+    #: The part of the model that runs at the peak, by its attribute's name.
+    stage: str = ""
 
     def __repr__(self) -> str:
         rows = (
@@ -198,23 +200,33 @@ class _Job(NamedTuple):
 
     def _run(self, length: int, grid: Grid) -> Plan:
         attributes = (value for module in self.model.modules() for value in vars(module).values())
-        originals = itertools.chain(self.model.parameters(), self.model.buffers(), attributes)
-        copies = {id(tensor): _without_data(tensor) for tensor in originals if isinstance(tensor, Tensor)}
+        state = itertools.chain(self.model.parameters(), self.model.buffers(), attributes)
+        originals = {id(tensor): tensor for tensor in state if isinstance(tensor, Tensor)}
+        copies = {key: _without_data(tensor) for key, tensor in originals.items()}
         model = copy.deepcopy(self.model, dict(copies))
         # As `prepare` does, but for sending the weights round, which would take longer than the model.
         _context.set_up()
         watch_parameters(model)
-        with Simulation(self.assumed) as making:
-            sample = map_leaves(lambda _, leaf: _without_data(leaf), self.sample())
+        simulation = Simulation(self.assumed)
+        values = simulation.values
+        for key, original in originals.items():
+            values.copy(original, copies[key])
+        Repeats(model, simulation)
+        with simulation, planning(simulation.supplied_length):
+            with values.noting():
+                whole = self.sample()
+            sample = map_leaves(lambda _, leaf: _without_data(leaf), whole)
             sample = scatter_sample(sample, grid.rank, grid.mesh, self.dims)
+            for source, target in zip(named_tensors(whole).values(), named_tensors(sample).values(), strict=True):
+                values.copy(source, target)
 
-        simulation, sizes = Simulation(self.assumed), []
+        simulation.start_counting()
         weights, inputs = simulation.count(copies.values()), simulation.count(_pieces(sample))
-        listening = _events.listening(lambda kind, size, _: sizes.append(size) if kind == _events.COLLECTIVE else None)
-        block = Block(grid, DomainMode, first_guess(grid))
+        block = Block(grid, values.mode, first_guess(grid))
         try:
-            with listening, simulation, planning(simulation.supplied_length), entered(block):
-                self._step(model, sample)
+            with _events.listening(simulation.note_event), simulation, planning(simulation.supplied_length):
+                with values.noting(), entered(block):
+                    self._step(model, sample)
         except Exception as error:
             for line, value in simulation.guesses.items():
                 error.add_note(f"plan guessed {value} at {line}. If that is wrong, supply the value with assume=.")
@@ -222,8 +234,8 @@ class _Job(NamedTuple):
         held = simulation.held_at_peak
         rows = (Allocation(*made, site.op, site.place, held[site]) for site, made in simulation.largest.items())
         largest = tuple(sorted(rows, key=lambda row: (-row.bytes, -row.bytes_at_peak))[:_LISTED])
-        guesses = making.guesses | simulation.guesses
-        return Plan(length, grid.shape, simulation.peak, weights, inputs, sum(sizes), len(sizes), largest, guesses)
+        totals = simulation.peak, weights, inputs, simulation.sent, simulation.collectives
+        return Plan(length, grid.shape, *totals, largest, simulation.guesses, simulation.stage_at_peak)
 
     def _step(self, model: nn.Module, sample: Any) -> None:
         with torch.set_grad_enabled(self.backward):
