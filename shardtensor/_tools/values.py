@@ -27,6 +27,7 @@ from shardtensor._dispatch.registry import function_handlers
 from shardtensor._domain.block import DomainMode
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._tools.recipes import NoValue, Recipe, compute, given
+from shardtensor._torch.fakes import FakeTensor
 from shardtensor._torch.tracing import outside_tracing
 
 aten = torch.ops.aten
@@ -259,7 +260,9 @@ class _NotingMode(DomainMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        run = functools.partial(super().__torch_dispatch__, func, types, args, kwargs)
+        # Fake tensors stand for plain ones here, whose results may be born sharded.
+        subclasses = tuple(kind for kind in types if kind is not FakeTensor)
+        run = functools.partial(super().__torch_dispatch__, func, subclasses, args, kwargs)
         if _context.thread.working_locally or not isinstance(func, _torch.OpOverload) or func.namespace == "prim":
             return run()
         if func.overloadpacket in _READ_INSIDE and (composite := _torch.composite_kernel(func)):

@@ -76,6 +76,28 @@ def load_model(weights: str | None, dtype: torch.dtype, device: torch.device) ->
     return model.to(device).eval()
 
 
+def weightless_model(weights: str | None, dtype: torch.dtype) -> Any:
+    """The model as ``load_model`` gives it, but on the meta device. Only its configuration is read."""
+    from transformers import EsmFold2Config, EsmFold2Model
+
+    with _loading(weights or "the demo model"):
+        config = EsmFold2Config.from_pretrained(weights) if weights else demo_model().config
+        with torch.device("meta"):
+            model = EsmFold2Model(config)
+    for name, weight in model.named_parameters():
+        if not any(part in name for part in model._keep_in_fp32_modules_strict):
+            weight.data = weight.data.to(dtype)
+    return model.eval()
+
+
+def without_chunks(model: Any) -> Any:
+    """Turn off the model's loops over rows. Streaming bounds the memory without them, and they cost the host time."""
+    for module in model.modules():
+        if hasattr(module, "chunk_size"):
+            module.chunk_size = None
+    return model
+
+
 @contextmanager
 def _loading(weights: str) -> Iterator[None]:
     """Turn the many errors of the Hub, JSON and safetensors readers into one, and keep each rank's chatter down."""

@@ -34,7 +34,9 @@ def fold_sharded(
     model: Any, features: Mapping[str, Tensor] | None, mesh: DeviceMesh, settings: Settings, *, serial_rng: bool = False
 ) -> Iterator[Sample | None]:
     """Fold on a mesh of all ranks, on which ``model`` is prepared. Only rank 0 gives features and gets samples."""
-    inputs = _scatter(model, features, mesh)
+    whole = None if features is None else model_inputs(model, features, model.device)
+    inputs = st.scatter_sample(whole, 0, mesh, input_dims(mesh.ndim))
+    del whole
     block = partial(st.domain_parallel, mesh, serial_rng=serial_rng)
     for seed in settings.seeds:
         torch.manual_seed(seed)
@@ -58,19 +60,24 @@ def fold_plain(model: Any, features: Mapping[str, Tensor], settings: Settings) -
     return prediction, _on_host(output.pae[0])
 
 
-def _scatter(model: Any, features: Mapping[str, Tensor] | None, mesh: DeviceMesh) -> dict[str, Any]:
+def model_inputs(model: Any, features: Mapping[str, Tensor], device: torch.device) -> dict[str, Any]:
+    tensors = {**features, **language_inputs(features, model.config.esmc_config)}
+    on_device = {name: value.to(device) for name, value in tensors.items()}
+    return {**on_device, "chain_count": int(features["asym_id"].max()) + 1}
+
+
+def input_dims(mesh_axes: int) -> dict[str, Any]:
     """Tokens follow the rows of the pair tensor. Alignments, atoms and the language model use all ranks."""
-    dims = {
+    return {
         **dict.fromkeys(TOKEN_FEATURES, (1,)),
-        **dict.fromkeys(ALIGNMENT_FEATURES, [Shard(2)] * mesh.ndim),
-        **dict.fromkeys((*ATOM_FEATURES, "words", "chains", "places"), [Shard(1)] * mesh.ndim),
+        **dict.fromkeys(ALIGNMENT_FEATURES, [Shard(2)] * mesh_axes),
+        **dict.fromkeys((*ATOM_FEATURES, "words", "chains", "places"), [Shard(1)] * mesh_axes),
     }
-    sample: dict[str, Any] | None = None
-    if features is not None:
-        tensors = {**features, **language_inputs(features, model.config.esmc_config)}
-        sample = {name: value.to(model.device) for name, value in tensors.items()}
-        sample["chain_count"] = int(features["asym_id"].max()) + 1
-    return dict(st.scatter_sample(sample, 0, mesh, dims))
+
+
+def fold_once(model: Any, inputs: Mapping[str, Any], settings: Settings) -> dict[str, Tensor]:
+    """All that the devices do for one sample. Later samples and seeds need no more memory."""
+    return _draw_and_score(model, _run_trunk(model, inputs, settings.loops), inputs, settings.steps)
 
 
 def _run_trunk(model: Any, inputs: Mapping[str, Any], loops: int) -> dict[str, Any]:
