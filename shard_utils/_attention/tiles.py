@@ -16,6 +16,7 @@ from shard_utils._kernels.custom_ops import for_shards
 from shard_utils._kernels.flash import CAUSAL_FLASH, FLASH
 from shard_utils._kernels.interface import Backend, Gradients, Tensors
 from shard_utils._kernels.selection import choose
+from shardtensor._base.planning import ends_if_planning
 from shardtensor._layout.spec import ShardTensorSpec
 from shardtensor._tensor.local import global_indices
 
@@ -95,7 +96,8 @@ class Tiling:
             )
 
         if len(mask) == 1 and mask[0].shape[-2] > 1:  # Torch's fused kernels take a copy of it.
-            for rows in _strips(slice(0, q.shape[-2]), limit // mask[0][..., 0, :].numel()):
+            strips = _strips(slice(0, q.shape[-2]), limit // mask[0][..., 0, :].numel())
+            for rows in ends_if_planning(strips) if self.form.is_partial else strips:
                 yield tile(rows, slice(None), self.form, [mask[0][..., rows, :]])
         elif not self.is_causal:
             yield tile(slice(None), slice(None), self.form, mask)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _suppliers: list[Callable[[], int]] = []
 
@@ -15,6 +18,14 @@ def is_planning() -> bool:
 def supplied_length() -> int:
     """The length that the user has given for the present line. If there is none, the error asks for it."""
     return _suppliers[-1]()
+
+
+def ends_if_planning(turns: Iterable[T]) -> Iterable[T]:
+    """For a loop whose turns are alike, send nothing and leave nothing behind: a plan takes the first and the last."""
+    if not is_planning():
+        return turns
+    every = list(turns)
+    return every[:1] + every[1:][-1:]
 
 
 def even_shares(total: int, parts: int) -> list[int]:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from shardtensor._base.context import defers_sums
-from shardtensor._base.planning import is_planning
+from shardtensor._base.planning import ends_if_planning
 from shardtensor._lazy.nodes import Box, Node, Sum, shape_of
 from shardtensor._lazy.programs import Program
 from shardtensor._lazy.views import replaced
@@ -85,9 +85,8 @@ def _divided(whole: Program, dims: Sequence[int], budget: int, program: Callable
         start, stop = whole.box[dim]
         count = math.ceil((stop - start) / max(1, (stop - start) * budget // peak))
         bounds = [start + (stop - start) * part // count for part in range(count + 1)]
-        # A plan needs only the memory of a block and the one before it, unless sums wait for every block.
-        places = {0, count - 1} if is_planning() and not open_sums else range(count)
-        parts = [program(replaced(whole.box, dim, bounds[i], bounds[i + 1])) for i in sorted(places)]
+        places = range(count) if open_sums else ends_if_planning(range(count))  # A sum waits for every block.
+        parts = [program(replaced(whole.box, dim, bounds[i], bounds[i + 1])) for i in places]
         if any(part.peak < 0.9 * peak for part in parts):
             for part in parts:
                 yield from _divided(part, dims, budget, program)
