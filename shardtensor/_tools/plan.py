@@ -220,8 +220,8 @@ class _Job(NamedTuple):
             for source, target in zip(named_tensors(whole).values(), named_tensors(sample).values(), strict=True):
                 values.copy(source, target)
 
-        simulation.start_counting()
         weights, inputs = simulation.count(copies.values()), simulation.count(_pieces(sample))
+        simulation.start_counting()
         block = Block(grid, values.mode, first_guess(grid))
         try:
             with _events.listening(simulation.note_event), simulation, planning(simulation.supplied_length):

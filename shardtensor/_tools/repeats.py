@@ -15,23 +15,33 @@ from shardtensor import _torch
 from shardtensor._base import context as _context
 from shardtensor._base.trees import leaves, map_leaves, named_leaves
 from shardtensor._layout import strides
+from shardtensor._lazy.nodes import Node
 from shardtensor._tensor.shards import Shards
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._tools.recipes import Recipe, ancestry
 from shardtensor._tools.simulation import Cost, Simulation
 
+#: Memory below this share of the peak so far is not followed exactly.
+_NEGLIGIBLE = 1 / 500
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 _REGISTERS = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers"}
 
 
-def _outline(value: Any) -> Hashable:
+def _graph(value: Any, negligible: int) -> Node | None:
+    """The node of a lazy tensor, unless its memory is too little to matter whether it is stored."""
+    if not (isinstance(value, ShardTensor) and value._shards.is_lazy):
+        return None
+    node = value._shards.root.node()
+    return node if node.is_deferred or node.size + node.pinned > negligible else None
+
+
+def _outline(value: Any, negligible: int = 0) -> Hashable:
     """All about an argument or a result that the memory of a call depends on."""
     if not isinstance(value, Tensor):
         return value if isinstance(value, _PLAIN) else type(value)
     if not isinstance(value, ShardTensor):
         return value.shape, value.dtype, value.stride() if value.layout == torch.strided else value.layout
-    shards = value._shards
-    node = shards.root.node() if shards.is_lazy else None
+    shards, node = value._shards, _graph(value, negligible)
     graph = node and (node.depth, node.pinned, node.widest, node.is_deferred)
     return shards.spec, shards.strides, shards.dtype, shards.is_indirect, graph
 
@@ -78,13 +88,17 @@ class Repeats:
                 wrapper = functools.partial(self._forward, module.forward, kinds[module], name)
                 module.forward = functools.update_wrapper(wrapper, module.forward)
 
+    @property
+    def _negligible(self) -> int:
+        return int((self._simulation.peak - self._simulation.base) * _NEGLIGIBLE)
+
     def _forward(self, forward: Callable[..., Any], kind: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
         with self._simulation.in_stage(name):
             if torch.is_grad_enabled() or _torch.in_backward():
                 return forward(*args, **kwargs)
             with _torch.no_function_handlers():
                 arguments = named_leaves((args, kwargs))
-                outlines = [_outline(value) for value in arguments.values()]
+                outlines = [_outline(value, self._negligible) for value in arguments.values()]
             key = kind, *arguments, *outlines, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
             given, earlier = list(arguments.values()), self._calls.get(key)
             if earlier and self._is_like(earlier, given):
@@ -110,8 +124,8 @@ class Repeats:
         makes = {id(value): self._way_to_make(value, given, outlines) for value in leaves(result)}
         ways = [make for make in makes.values() if make]
         has_stand_ins = any(make.size is None for make in ways)
-        has_left_nothing_else = self._simulation.live == start + sum(make.size or 0 for make in ways)
-        if len(ways) < len(makes) or not (has_stand_ins or has_left_nothing_else):
+        left_behind = self._simulation.live - start - sum(make.size or 0 for make in ways)
+        if len(ways) < len(makes) or (abs(left_behind) > self._negligible and not has_stand_ins):
             return
         states = {place: self._values.state(value) for place, value in enumerate(given) if isinstance(value, Tensor)}
         sources = ancestry(reads, lambda recipe: recipe not in states.values())
@@ -125,8 +139,7 @@ class Repeats:
             return _Make(lambda _: value) if isinstance(value, _PLAIN) else None
         if self._values.state(value):  # Later lines may read it.
             return None
-        outline = _outline(value)
-        is_lazy = isinstance(value, ShardTensor) and value._shards.is_lazy
+        outline, is_lazy = _outline(value, self._negligible), bool(_graph(value, self._negligible))
         for place, argument in enumerate(given):
             if outlines[place] == outline and (argument is value or is_lazy):
                 return _Make(operator.itemgetter(place), None if is_lazy else 0)

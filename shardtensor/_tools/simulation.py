@@ -54,7 +54,7 @@ class Simulation(fakes.FastMode):
         self._storages: dict[int, weakref.ref[Any]] = {}
         self._held: Counter[Site | None] = Counter()
         self._is_at_peak = self._is_counting = False
-        self.live = self.peak = 0
+        self.live = self.peak = self.base = 0
         #: The most memory since the innermost ``costing`` began.
         self._high = 0
         self.sent = self.collectives = 0
@@ -73,7 +73,7 @@ class Simulation(fakes.FastMode):
 
     def start_counting(self) -> None:
         """From here on, the results of ops take memory. Making the sample takes none."""
-        self._is_counting = True
+        self._is_counting, self.base = True, self.live
 
     def count(self, tensors: Iterable[Tensor], find_site: Callable[[], Site | None] = lambda: None) -> int:
         """Start counting these tensors' memory, and return how much of it is new."""
@@ -141,6 +141,8 @@ class Simulation(fakes.FastMode):
         self.collectives += cost.collectives
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is fakes.DEVICE and type(args[0]) is fakes.FakeTensor:
+            return args[0].fake_device
         self._origins.note_op()
         if any(kind is not fakes.FakeTensor for kind in types):
             return NotImplemented  # The subclass runs it, and its local ops come back here.

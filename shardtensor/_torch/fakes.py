@@ -30,9 +30,10 @@ __all__ = ["DataDependentOutputException", "DynamicOutputShapeException", "FakeT
 
 aten, _collectives = torch.ops.aten, torch.ops._c10d_functional
 _no_dispatch = torch._C._DisableTorchDispatch
-_DEVICE = torch.ops.prim.device.default
+DEVICE = torch.ops.prim.device.default
 _VIEWS = {aten.slice.Tensor, aten.select.int, aten.transpose.int, aten.split_with_sizes.default, aten.expand.default}
 _VIEWS |= {op.default for op in (aten.permute, aten.unsqueeze, aten.view, aten._unsafe_view, aten.as_strided, aten.t)}
+_VIEWS |= {aten.detach.default, aten.alias.default, aten.view.dtype, aten.split.Tensor, aten.squeeze.dim}
 
 
 @contextmanager
@@ -64,8 +65,9 @@ class FastMode(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        #: The position of the argument that a call returned, or else how to make its new result.
-        self._results: dict[Any, int | tuple[Any, ...]] = {}
+        #: The position of the argument that a call returned, or else how to make its new results.
+        self._results: dict[Any, int | list[Any]] = {}
+        self._states: dict[Any, dict[str, Any]] = {}
         self._in_flight: dict[int, Any] = {}
 
     @classmethod
@@ -74,8 +76,6 @@ class FastMode(TorchDispatchMode):
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         first = args[0] if args else None
-        if op is _DEVICE:
-            return args[0].fake_device
         if op is _collectives.wait_tensor.default:  # The real one returns its argument, and lets go of what was sent.
             self._in_flight.pop(id(args[0].untyped_storage()), None)
             return first
@@ -87,7 +87,7 @@ class FastMode(TorchDispatchMode):
             with in_kernel_invocation_manager(first.fake_mode):
                 views = op(*args)
             with _no_dispatch():
-                wrap = functools.partial(FakeTensor, first.fake_mode, device=first.fake_device)
+                wrap = functools.partial(self._fake, first.fake_mode, first.fake_device)
                 return list(map(wrap, views)) if isinstance(views, list) else wrap(views)
         try:
             known = self._results.get(key := (op, _key(args), tuple(kwargs), _key(kwargs.values())))
@@ -96,22 +96,42 @@ class FastMode(TorchDispatchMode):
         if isinstance(known, int):
             return args[known]
         if known:
-            mode, device, dtype, *geometry = known
             with _no_dispatch():
-                return FakeTensor(mode, torch.empty_strided(*geometry, dtype=dtype, device="meta"), device)
+                results = [self._empty(*each) if each else None for each in known]
+            return tuple(results) if results[1:] else results[0]
         result = op(*args, **kwargs)
-        if isinstance(result, FakeTensor) and result.constant is None and result.layout == torch.strided:
-            self._remember(key, op, args, result)
+        self._remember(key, op, args, result)
         return result
 
-    def _remember(self, key: Any, op: Any, args: Sequence[Any], result: FakeTensor) -> None:
+    def _fake(self, mode: FakeTensorMode, device: torch.device, meta: Tensor) -> FakeTensor:
+        """As ``FakeTensor(mode, meta, device)``, in a fifth of the time."""
+        if (state := self._states.get((mode, device))) is None:
+            state = self._states[mode, device] = vars(FakeTensor(mode, meta, device))
+        fake = Tensor._make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=device)
+        torch._C._set_throw_on_mutable_data_ptr(fake)
+        vars(fake).update(state)
+        return fake
+
+    def _empty(self, mode: FakeTensorMode, device: torch.device, dtype: torch.dtype, *geometry: Any) -> FakeTensor:
+        return self._fake(mode, device, torch.empty_strided(*geometry, dtype=dtype, device="meta"))
+
+    def _remember(self, key: Any, op: Any, args: Sequence[Any], result: Any) -> None:
         if args and result is args[0]:
             if torch.Tag.inplace_view not in op.tags:
                 self._results[key] = 0
-        elif not (op.is_view or op._schema.is_mutable or result.storage_offset()) and not any(
-            isinstance(arg, FakeTensor) and arg.untyped_storage() is result.untyped_storage() for arg in args
-        ):
-            self._results[key] = result.fake_mode, result.fake_device, result.dtype, result.shape, result.stride()
+            return
+        results = result if isinstance(result, tuple) else (result,)
+        memory = {id(arg.untyped_storage()) for arg in args if isinstance(arg, FakeTensor)}
+
+        def is_new(each: Any) -> bool:
+            is_plain = isinstance(each, FakeTensor) and each.constant is None and each.layout == torch.strided
+            return is_plain and not each.storage_offset() and id(each.untyped_storage()) not in memory
+
+        if not (op.is_view or op._schema.is_mutable) and all(is_new(each) for each in results if each is not None):
+            self._results[key] = [
+                None if each is None else (each.fake_mode, each.fake_device, each.dtype, each.shape, each.stride())
+                for each in results
+            ]
 
 
 def _key(value: Any) -> Any:
