@@ -15,7 +15,7 @@ from torch import nn
 from shardtensor._base.errors import format_bytes
 from shardtensor._cli.arguments import UsageError, whole_number
 from shardtensor._tools.plan import NothingFits, longest_input, plan
-from shardtensor._tools.simulation import UnknownValue
+from shardtensor._tools.recipes import UnknownValue
 
 _REQUIRED, _OPTIONAL = ("model", "sample", "dims"), ("step", "assume")
 

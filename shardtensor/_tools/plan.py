@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.overrides import TorchFunctionMode
 
 from shardtensor._base import context as _context
 from shardtensor._base import events as _events
@@ -126,7 +127,9 @@ def plan(
     assumed = {line: value(length) if callable(value) else value for line, value in (assume or {}).items()}
     job = _Job(model, functools.partial(sample, length), dims, backward, step or call_model, assumed)
     # The first rank has the largest pieces, but is on the diagonal, where a transpose costs nothing.
-    plans = [job.simulate(length, shape, rank) for rank in range(min(len(shape), math.prod(shape)))]
+    busiest = range(min(len(shape), math.prod(shape)))
+    are_pieces_alike = length >= max(shape) / _PRECISION
+    plans = [job.simulate(length, shape, rank) for rank in (busiest[-1:] if are_pieces_alike else busiest)]
     return replace(max(plans, key=lambda found: found.peak), sent=max(found.sent for found in plans))
 
 
@@ -177,6 +180,13 @@ def _without_data(tensor: Any) -> Any:
     return fake.requires_grad_(tensor.requires_grad)
 
 
+class _CopiesWithoutData(TorchFunctionMode):
+    """For tensors that a model holds inside other objects, as a moving average of its weights does."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _without_data(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
 def _pieces(tree: Any) -> list[Tensor]:
     """This rank's memory behind each tensor. A deferred one is computed, as it would be on first use."""
     tensors = named_tensors(tree).values()
@@ -203,7 +213,8 @@ class _Job(NamedTuple):
         state = itertools.chain(self.model.parameters(), self.model.buffers(), attributes)
         originals = {id(tensor): tensor for tensor in state if isinstance(tensor, Tensor)}
         copies = {key: _without_data(tensor) for key, tensor in originals.items()}
-        model = copy.deepcopy(self.model, dict(copies))
+        with _CopiesWithoutData():
+            model = copy.deepcopy(self.model, dict(copies))
         # As `prepare` does, but for sending the weights round, which would take longer than the model.
         _context.set_up()
         watch_parameters(model)

@@ -23,6 +23,10 @@ class NoValue(Exception):
     """The values depend on weights or on uninitialised memory, or are too large to compute."""
 
 
+class UnknownValue(ValueError):
+    """The model's shapes depend on values that cannot be computed, and the user has not supplied them."""
+
+
 class Recipe:
     """A call on the results of other recipes. It gives ``size`` bytes of new memory, which nothing writes to later."""
 

@@ -20,7 +20,7 @@ from shardtensor._base.sites import Site, current_site
 from shardtensor._base.trees import tensors_in
 from shardtensor._dispatch.call import is_strided
 from shardtensor._tools.origins import Origins
-from shardtensor._tools.recipes import NoValue
+from shardtensor._tools.recipes import NoValue, UnknownValue
 from shardtensor._tools.tables import outline
 from shardtensor._tools.values import Values
 from shardtensor._torch import fakes
@@ -30,10 +30,6 @@ _READS = {"item", "tolist", "is_nonzero", "equal", "allclose", "__format__", "__
 _READS |= {"__bool__", "__int__", "__index__", "__float__", "__complex__"}
 
 _composite = functools.cache(_torch.composite_kernel)
-
-
-class UnknownValue(ValueError):
-    """The model's shapes depend on values that cannot be computed, and the user has not supplied them."""
 
 
 @dataclass
@@ -64,8 +60,7 @@ class Simulation(fakes.FastMode):
         self._held_at_peak: Counter[Site | None] = Counter()
         #: The size and outline of the largest tensor that each site made.
         self.largest: dict[Site, tuple[int, str]] = {}
-        #: Line -> the value that was made up for it.
-        self.guesses: dict[str, Any] = {}
+        self.guesses = self.values.guesses
 
     @property
     def held_at_peak(self) -> Counter[Site | None]:
@@ -162,7 +157,12 @@ class Simulation(fakes.FastMode):
     def supplied_length(self) -> int:
         with suppress(NoValue):
             return self.values.length()
-        return self._supplied(current_site(), "gives a shape that depends on values", "the unknown length")
+        site = current_site()
+        if (selection := self.values.running_mask()) and self._key(site) is None:
+            # All of a list, or one pair in each row: masks of pairs that a model computes, as of clashes, are sparse.
+            self.guesses[site.place] = count = max(selection[1], default=1) if all(selection[1]) else 0
+            return count
+        return self._supplied(site, "gives a shape that depends on values", "the unknown length")
 
     def _key(self, site: Site) -> str | None:
         return next((key for key in self._assumed if f"/{site.file}:{site.line}".endswith(f"/{key}")), None)

@@ -21,12 +21,13 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardtensor import _torch
 from shardtensor._base import context as _context
+from shardtensor._base.sites import current_site
 from shardtensor._base.trees import map_tensors, tensors_in
 from shardtensor._dispatch.call import is_strided
 from shardtensor._dispatch.registry import function_handlers
 from shardtensor._domain.block import DomainMode
 from shardtensor._tensor.tensor import ShardTensor
-from shardtensor._tools.recipes import NoValue, Recipe, compute, given
+from shardtensor._tools.recipes import NoValue, Recipe, UnknownValue, compute, given
 from shardtensor._torch.fakes import FakeTensor
 from shardtensor._torch.tracing import outside_tracing
 
@@ -102,6 +103,8 @@ class Values:
         self._running: list[tuple[Any, Sequence[Any], dict[str, Any]]] = []
         #: All that has been computed for the model.
         self.reads: list[Recipe] = []
+        #: Line -> the value that was made up for it.
+        self.guesses: dict[str, Any] = {}
         #: Takes the place of ``DomainMode``, so that it too is set aside while the library works on shards.
         self.mode = type("NotingMode", (_NotingMode,), {"values": self})
 
@@ -208,18 +211,24 @@ class Values:
         self.reads.append(recipe)
         return result
 
+    def running_mask(self) -> tuple[Tensor, Sequence[int]] | None:
+        """If the running op selects by a mask: that, and the shape that it is broadcast to."""
+        for op, args, _ in self._running[-1:]:
+            if op.overloadpacket is aten.masked_select:
+                return args[1], torch.broadcast_shapes(args[0].shape, args[1].shape)
+            masks = (each for each in tensors_in(args[1:2]) if each.dtype in (torch.bool, torch.uint8))
+            if (mask := args[0] if op.overloadpacket is aten.nonzero else next(masks, None)) is not None:
+                return mask, mask.shape
+        return None
+
     def length(self) -> int:
         """For the running op, whose result has a length that depends on values, that length."""
+        if selection := self.running_mask():
+            return self.read(lambda mask, shape: int(mask.expand(shape).count_nonzero()), selection, {})
         if not self._running:
             raise NoValue
         op, args, kwargs = self._running[-1]
         kind = op.overloadpacket
-        if kind is aten.masked_select:
-            shape = torch.broadcast_shapes(args[0].shape, args[1].shape)
-            return self.read(lambda mask: _count(mask.expand(shape)), args[1:2], {})
-        masks = [each for each in tensors_in(args[1:2]) if each.dtype in (torch.bool, torch.uint8)]
-        if masks or kind is aten.nonzero:
-            return self.read(_count, masks[:1] or args[:1], {})
         position = {aten.unique_dim: 1, aten.unique_dim_consecutive: 1, aten.unique_consecutive: 3}.get(kind, len(args))
         dim = args[position] or 0 if position < len(args) else 0
         return self.read(lambda *real, **named: tensors_in(op(*real, **named))[0].shape[dim], args, kwargs)
@@ -247,12 +256,24 @@ def _shape_only(tensor: Tensor) -> Tensor:
         return torch.empty((), dtype=tensor.dtype).expand(tensor.shape)
 
 
-def _count(mask: Tensor) -> int:
-    return int(mask.count_nonzero())
-
-
 def _can_guess(tensor: Tensor) -> bool:
     return tensor.ndim == 0 and (tensor.dtype == torch.bool or tensor.dtype.is_floating_point)
+
+
+class _GuessedCount(float):
+    """Zero, for a count that the model only compares or reports. As a float, it cannot become a shape unnoticed."""
+
+    _complaint: str
+
+    def __new__(cls, complaint: str) -> _GuessedCount:
+        count = super().__new__(cls)
+        count._complaint = complaint
+        return count
+
+    def __index__(self) -> int:
+        raise UnknownValue(self._complaint)
+
+    __int__ = __index__
 
 
 class _NotingMode(DomainMode):
@@ -287,7 +308,13 @@ class _ReadingMode(TorchFunctionMode):
                 return self._values.read(func, args, kwargs, _can_guess(args[0]))
         if func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple):
             args = map_tensors(self._number, args[0]), *args[1:]  # They would read the memory of a tensor in a list.
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except UnknownValue as error:
+            if func is not Tensor.item:
+                raise
+            self._values.guesses[current_site().place] = 0
+            return _GuessedCount(str(error))
         if ShardTensor in types and func in function_handlers:
             with _torch.no_function_handlers():
                 self._values.note_call(func, args, kwargs, tensors_in(result))
