@@ -20,13 +20,13 @@ from shardtensor._cli.fold.features.assembly import assemble
 from shardtensor._cli.fold.features.tensors import featurise
 from shardtensor._cli.fold.inputs.formats import EXAMPLE, jobs_in
 from shardtensor._cli.fold.inputs.text import Folder
-from shardtensor._cli.fold.memory import MemoryMeter, Peak, mebibytes
-from shardtensor._cli.fold.model import DEMO_NOTICE, check_weights, load_model
+from shardtensor._cli.fold.model import DEMO_NOTICE, check_weights, load_model, without_chunks
 from shardtensor._cli.fold.outputs.destination import Destination
 from shardtensor._cli.fold.outputs.files import Results
 from shardtensor._cli.fold.outputs.summary import Provenance
 from shardtensor._cli.fold.run import Sample, fold_plain, fold_sharded
 from shardtensor._cli.fold.settings import Settings
+from shardtensor._tools.meter import high_water
 
 RANKS = 4
 SEED = 0
@@ -35,26 +35,26 @@ FOLDER = Path("build/demo")
 TOLERANCE = 0.01  # in angstroms, and in points of pLDDT
 
 
-def unsharded(features: dict[str, torch.Tensor]) -> tuple[Sample, Peak]:
+def unsharded(features: dict[str, torch.Tensor]) -> tuple[Sample, int]:
     device = st.init_meshes(1).device
     model = load_model(None, torch.float32, device)
-    meter = MemoryMeter(device)
-    return fold_plain(model, features, SETTINGS), meter.read()
+    with high_water(device.type) as reading:
+        sample = fold_plain(model, features, SETTINGS)
+    return sample, reading.peak
 
 
-def sharded(features: dict[str, torch.Tensor]) -> tuple[Sample | None, Peak]:
+def sharded(features: dict[str, torch.Tensor]) -> tuple[Sample | None, int]:
     mesh, device = make_mesh(RANKS)
-    model = st.prepare(load_model(None, torch.float32, device), mesh)
+    model = st.prepare(without_chunks(load_model(None, torch.float32, device)), mesh)
     fold = partial(fold_sharded, model, features if dist.get_rank() == 0 else None, mesh, SETTINGS)
 
     # As users run it: each rank draws only its own tile of each random tensor.
-    meter = MemoryMeter(device)
-    list(fold())
-    peak = meter.read()
+    with high_water(device.type) as reading:
+        list(fold())
 
     # To match plain PyTorch, each rank must replay its random numbers, which means drawing whole tensors.
     [sample] = fold(serial_rng=True)
-    return sample, peak
+    return sample, reading.peak
 
 
 def main() -> None:
@@ -85,10 +85,10 @@ def main() -> None:
     for name, difference in differences.items():
         print(f"  {name:<16} {difference:.1e}")
 
-    print(f"\nPeak growth in {whole.meaning} during the fold (serial_rng=False):")
-    print(f"  {'plain PyTorch':<16} {mebibytes(whole.growth):>9}")
+    print("\nPeak growth in memory during the fold (serial_rng=False):")
+    print(f"  {'plain PyTorch':<16} {whole / 2**20:5,.0f} MiB")
     for rank, (_, peak) in enumerate(results):
-        print(f"  {f'rank {rank} of {RANKS}':<16} {mebibytes(peak.growth):>9}  {peak.growth / whole.growth:.0%}")
+        print(f"  {f'rank {rank} of {RANKS}':<16} {peak / 2**20:5,.0f} MiB  {peak / whole:.0%}")
 
     print()
     FOLDER.mkdir(parents=True, exist_ok=True)

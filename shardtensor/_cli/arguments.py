@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 from collections.abc import Callable
 
 
@@ -18,3 +19,12 @@ def whole_number(low: int, high: int | None = None) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def gigabytes(text: str) -> float:
+    try:
+        if 0 < (size := float(text.upper().removesuffix("GB"))) < math.inf:
+            return size * 1e9
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a positive number of gigabytes, not {text!r}")

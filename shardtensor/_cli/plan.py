@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 import runpy
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 from torch import nn
 
 from shardtensor._base.errors import format_bytes
-from shardtensor._cli.arguments import UsageError, whole_number
+from shardtensor._cli.arguments import UsageError, gigabytes, whole_number
 from shardtensor._tools.plan import NothingFits, longest_input, plan
 from shardtensor._tools.recipes import UnknownValue
 
@@ -31,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--length", type=whole_number(1), metavar="L", help="the length to plan for")
     parser.add_argument(
         "--memory",
-        type=_gigabytes,
+        type=gigabytes,
         metavar="GB",
         help="of each GPU; with --length, exit with 1 if it is too little, and without, find the longest that fits",
     )
@@ -72,12 +71,3 @@ def run(arguments: argparse.Namespace) -> int:
 def _ranks(text: str) -> int | tuple[int, ...]:
     sides = tuple(map(whole_number(1), text.split("x", 1)))
     return sides if len(sides) == 2 else sides[0]
-
-
-def _gigabytes(text: str) -> float:
-    try:
-        if 0 < (size := float(text.upper().removesuffix("GB"))) < math.inf:
-            return size * 1e9
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a positive number of gigabytes, not {text!r}")

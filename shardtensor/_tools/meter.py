@@ -6,13 +6,17 @@ so on a GPU traffic is the size of the tensors that collectives are given.
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import os
+import re
+import resource
 import socket
 import stat
 import struct
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +40,8 @@ class Reading:
     largest: int = 0
     retained: int = 0
     sent: int = 0
+    #: The level at entry, from ``high_water``.
+    entry: int = 0
 
 
 def _bytes_written() -> dict[int, int]:
@@ -94,15 +100,35 @@ def _on_cpu() -> Iterator[Reading]:
     reading.largest = max((size for _, size, _ in inside), default=0)
 
 
+def _peak_resident() -> int:
+    with suppress(OSError):
+        if match := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+            return int(match[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 @contextmanager
-def _on_accelerator() -> Iterator[Reading]:
-    reading, entry = Reading(), torch.accelerator.memory_allocated()
-    torch.accelerator.reset_peak_memory_stats()
-    with profile(record_shapes=True, use_kineto=True) as profiler:
+def high_water(device_type: str) -> Iterator[Reading]:
+    """Only the peak, at no cost however long the block runs. On a CPU it is that of the whole process."""
+    highest: Callable[[], int] = _peak_resident if device_type == "cpu" else torch.accelerator.max_memory_allocated
+    if device_type == "cpu":
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)  # Freed but resident pages would hide the first allocations.
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")  # Linux restarts the high-water mark.
+    else:
+        torch.accelerator.reset_peak_memory_stats()
+    reading = Reading(entry=highest())
+    yield reading
+    reading.peak = highest() - reading.entry
+
+
+@contextmanager
+def _on_accelerator(device_type: str) -> Iterator[Reading]:
+    with high_water(device_type) as reading, profile(record_shapes=True, use_kineto=True) as profiler:
         yield reading
         torch.accelerator.synchronize()
-    reading.peak = torch.accelerator.max_memory_allocated() - entry
-    reading.retained = torch.accelerator.memory_allocated() - entry
+    reading.retained = torch.accelerator.memory_allocated() - reading.entry
     reading.sent = profiling.bytes_given_to_collectives(profiler)
 
 
@@ -111,7 +137,7 @@ def meter(device_type: str = "cpu") -> Iterator[Reading]:
     """Meter a block, which must wait for its sends. It cannot be nested, or used under another profiler."""
     gc.freeze()  # Earlier garbage, if it were freed in the block, would lower the reading.
     try:
-        with _on_cpu() if device_type == "cpu" else _on_accelerator() as reading:
+        with _on_cpu() if device_type == "cpu" else _on_accelerator(device_type) as reading:
             yield reading
     finally:
         gc.unfreeze()

@@ -256,6 +256,14 @@ def _shape_only(tensor: Tensor) -> Tensor:
         return torch.empty((), dtype=tensor.dtype).expand(tensor.shape)
 
 
+def _made_up_array(tensor: Tensor) -> Any:
+    """Floats lie as far apart as atoms do, since code that looks for neighbours would take for ever on zeros."""
+    shape, dtype = tensor.shape, tensor.dtype
+    with outside_tracing():
+        draws = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+        return (draws * (2 * shape.numel() ** (1 / 3) if dtype.is_floating_point else 1)).to(dtype).numpy()
+
+
 def _can_guess(tensor: Tensor) -> bool:
     return tensor.ndim == 0 and (tensor.dtype == torch.bool or tensor.dtype.is_floating_point)
 
@@ -306,6 +314,11 @@ class _ReadingMode(TorchFunctionMode):
         if func in _READS:
             with suppress(NoValue):
                 return self._values.read(func, args, kwargs, _can_guess(args[0]))
+        if func in (Tensor.numpy, Tensor.__array__):
+            self._values.guesses[current_site().place] = "random numbers"
+            return _made_up_array(args[0])
+        if func is Tensor.__deepcopy__ and type(args[0]) is FakeTensor:  # Torch would copy the storage, unseen.
+            return args[0].detach().clone().requires_grad_(args[0].requires_grad)
         if func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple):
             args = map_tensors(self._number, args[0]), *args[1:]  # They would read the memory of a tensor in a list.
         try:

@@ -108,7 +108,6 @@ class FastMode(TorchDispatchMode):
         if (state := self._states.get((mode, device))) is None:
             state = self._states[mode, device] = vars(FakeTensor(mode, meta, device))
         fake = Tensor._make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=device)
-        torch._C._set_throw_on_mutable_data_ptr(fake)
         vars(fake).update(state)
         return fake
 

@@ -19,9 +19,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shardtensor._cli.fold import arguments, command, fold_job
-from shardtensor._cli.fold.memory import MemoryMeter
 from shardtensor._cli.fold.model import DEMO_NOTICE, demo_model
 from shardtensor._cli.main import main
+from shardtensor._tools.meter import high_water
 from tests.fold.samples import HOMOLOGUES, LONG, MIXED, alphafold3
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
@@ -175,9 +175,9 @@ def test_where_the_language_model_is_kept_does_not_change_the_structure(dtype, r
 
 def test_the_meter_sees_a_passing_peak_but_not_an_earlier_one():
     torch.ones(2**26).sum()
-    meter = MemoryMeter(torch.device("cpu"))
-    torch.ones(2**24).sum()
-    assert meter.read().growth == pytest.approx(2**26, rel=0.2)
+    with high_water("cpu") as reading:
+        torch.ones(2**24).sum()
+    assert reading.peak == pytest.approx(2**26, rel=0.2)
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,13 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from shardtensor._cli import forecast
 from shardtensor._cli.arguments import UsageError, whole_number
-from shardtensor._cli.fold.command import Request, fold
+from shardtensor._cli.fold.command import Request, dry_run, fold
 from shardtensor._cli.fold.inputs.description import MAX_CHAINS, MAX_TOKENS
 from shardtensor._cli.fold.inputs.formats import EXAMPLE
 from shardtensor._cli.fold.model import DEFAULT_WEIGHTS, DTYPES
+from shardtensor._cli.fold.placement import Placement
 from shardtensor._cli.fold.settings import ALIGNMENT_ROWS, DEMO_LOOPS, DEMO_STEPS, LOOPS, STEPS, Settings
 from shardtensor._job.startup import _accelerator
 
@@ -46,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _add_model_arguments(parser.add_argument_group("the model"))
     _add_sampling_arguments(parser.add_argument_group("sampling"))
+    forecast.add_arguments(parser)
 
 
 def _add_model_arguments(group: argparse._ArgumentGroup) -> None:
@@ -64,7 +67,7 @@ def _add_model_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--dtype",
         choices=DTYPES,
-        help="of the weights and of the trunk's pair representation (default: bf16 on a GPU, else fp32)",
+        help="of the weights and of the trunk's pair representation (default: bf16 on a GPU and in a dry run, else fp32)",
     )
     group.add_argument(
         "--offload-lm",
@@ -116,10 +119,12 @@ def _add_sampling_arguments(group: argparse._ArgumentGroup) -> None:
 def run(args: argparse.Namespace) -> int:
     if not args.inputs and not args.demo:
         raise UsageError("name an input file or folder, or pass --demo to fold the bundled example")
+    if args.memory and not args.dry_run:
+        raise UsageError("--memory is only for --dry-run")
     loops, steps = (DEMO_LOOPS, DEMO_STEPS) if args.demo else (LOOPS, STEPS)
     settings = Settings(
         weights=None if args.demo else args.weights,
-        dtype=args.dtype or ("bf16" if _accelerator() else "fp32"),
+        dtype=args.dtype or ("bf16" if _accelerator() or args.dry_run else "fp32"),
         seeds=() if args.seed is None else (args.seed,),
         samples=args.samples,
         loops=loops if args.loops is None else args.loops,
@@ -127,4 +132,5 @@ def run(args: argparse.Namespace) -> int:
         alignment_rows=args.alignment_rows,
     )
     inputs = tuple(args.inputs) or (EXAMPLE,)
-    return fold(Request(inputs, args.out, settings, args.ranks, args.skip_done, args.offload_lm, args.shard_lm))
+    request = Request(inputs, args.out, settings, args.ranks, args.skip_done, Placement(args.offload_lm, args.shard_lm))
+    return dry_run(request, args.memory) if args.dry_run else fold(request)

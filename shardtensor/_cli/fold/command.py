@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import shardtensor as st
+from shardtensor._cli import forecast
 from shardtensor._cli.fold.errors import (
     FoldError,
     complain,
@@ -26,14 +27,18 @@ from shardtensor._cli.fold.errors import (
     report,
     require_libraries,
 )
-from shardtensor._cli.fold.fold_job import fold_job
+from shardtensor._cli.fold.fold_job import OUT_OF_MEMORY, fold_job
 from shardtensor._cli.fold.jobs import Job, Planner, list_files
-from shardtensor._cli.fold.model import DEMO_NOTICE, DTYPES, check_weights, load_model
+from shardtensor._cli.fold.memory import forecast_job, surely_fits
+from shardtensor._cli.fold.model import DEMO_NOTICE, DTYPES, check_weights, load_model, without_chunks
 from shardtensor._cli.fold.outputs.destination import prepare_output
-from shardtensor._cli.fold.placement import place
+from shardtensor._cli.fold.placement import Placement, place
 from shardtensor._cli.fold.settings import Settings
 from shardtensor._job.launcher import _check_ranks, launch
 from shardtensor._job.startup import _accelerator, _find_job
+
+#: Runs an action in one process, and gives its result to all. Actions are short, so that no rank waits long.
+_Once = Callable[[Callable[[], Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,7 @@ class Request:
     settings: Settings
     ranks: int | None
     skip_done: bool
-    offload_lm: bool
-    shard_lm: bool
+    placement: Placement
 
 
 def fold(request: Request) -> int:
@@ -60,13 +64,39 @@ def fold(request: Request) -> int:
     except (FoldError, ChildProcessError, dist.DistNetworkError) as error:
         complain(error)
     except (RuntimeError, MemoryError) as error:
-        # The CPU allocator's error has no class of its own.
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+        if not forecast.is_out_of_memory(error):
             raise
-        cause = str(error).partition("\n")[0]
-        advice = "Try more ranks, --dtype bf16, --offload-lm, --shard-lm or fewer --alignment-rows."
-        complain(f"Out of memory. {advice} ({cause or type(error).__name__})")
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(OUT_OF_MEMORY)]
+        options = "--dtype bf16, --offload-lm, --shard-lm or fewer --alignment-rows"
+        complain(f"{notes[0] if notes else f'{OUT_OF_MEMORY}.'} Try more ranks, {options}. ({cause})")
     return 1
+
+
+def dry_run(request: Request, memory: float | None) -> int:
+    """Check the inputs and predict the memory of the longest, in this process alone. Nothing is written."""
+    started = _find_job()
+    if started.rank:
+        return 0
+    ranks = request.ranks or (started.size if started.has_launcher else _local_ranks())
+    try:
+        with tempfile.TemporaryDirectory(prefix="shardtensor-") as scratch:
+            elsewhere = replace(request, out=Path(scratch, "results"), skip_done=False)
+            jobs, failures = _plan(elsewhere, Path(scratch), lambda action: action())
+            if not jobs:
+                return 1
+            job, others = jobs[-1], f", the longest of {len(jobs):,} jobs" * (len(jobs) > 1)
+            report(f"Predicting for {job.source}{others}: {counted(job.tokens, 'token')} in {job.settings.dtype}")
+            found = forecast_job(job, request.placement, ranks, memory, searches_down=True)
+    except FoldError as error:
+        complain(error)
+        return 1
+    print(found)
+    return int(failures > 0 or not found.fits)
+
+
+def _local_ranks() -> int:
+    return torch.accelerator.device_count() if _accelerator() else 1
 
 
 def make_mesh(ranks: int) -> tuple[DeviceMesh, torch.device]:
@@ -76,10 +106,10 @@ def make_mesh(ranks: int) -> tuple[DeviceMesh, torch.device]:
 
 
 def _fold_locally(request: Request, scratch: Path) -> int:
-    ranks = request.ranks or (torch.accelerator.device_count() if _accelerator() else 1)
+    ranks = request.ranks or _local_ranks()
     with _as_fold_error(ValueError):
         _check_ranks(ranks)
-    jobs, failures = _plan(request, scratch, lambda action: action())
+    jobs, failures = _jobs_that_may_fit(request, ranks, scratch, lambda action: action())
     with _drafts_removed(jobs):
         if jobs:
             failures += launch(partial(_fold_on_new_rank, request, jobs), ranks)[0]
@@ -99,7 +129,7 @@ def _fold_as_one_rank(request: Request, ranks: int, scratch: Path) -> int:
         if request.ranks not in (None, ranks):
             raise FoldError(f"--ranks is {request.ranks}, but torchrun or srun started {ranks}. Leave --ranks out.")
         on_all_ranks(require_libraries)
-        jobs, failures = _plan(request, scratch, _from_first_rank)
+        jobs, failures = _jobs_that_may_fit(request, ranks, scratch, _from_first_rank)
         with _drafts_removed(jobs if is_first else []):
             if jobs:
                 failures += _fold_jobs(request, jobs, mesh, device)
@@ -118,11 +148,8 @@ def _from_first_rank(action: Callable[[], Any]) -> Any:
     return result[0]
 
 
-def _plan(request: Request, scratch: Path, once: Callable[[Callable[[], Any]], Any]) -> tuple[list[Job], int]:
-    """Find all that can be found wrong without the weights. Return the jobs to fold, and how many are bad.
-
-    ``once`` runs an action in one process, and gives its result. Each file is an action, so that no rank waits long.
-    """
+def _plan(request: Request, scratch: Path, once: _Once) -> tuple[list[Job], int]:
+    """Find all that can be found wrong without the weights. Return the jobs to fold, and how many are bad."""
     require_libraries()
     files = once(partial(list_files, request.inputs))
     out, is_folder = once(partial(prepare_output, request.out, len(files)))
@@ -133,6 +160,31 @@ def _plan(request: Request, scratch: Path, once: Callable[[Callable[[], Any]], A
     if jobs:
         once(partial(check_weights, request.settings.weights))
     return jobs, failures
+
+
+def _jobs_that_may_fit(request: Request, ranks: int, scratch: Path, once: _Once) -> tuple[list[Job], int]:
+    """As ``_plan``, but on GPUs without the jobs that clearly cannot fit."""
+    jobs, failures = _plan(request, scratch, once)
+    while jobs:
+        longest = once(partial(_checked, jobs.pop(), request.placement, ranks))
+        if longest:
+            return [*jobs, longest], failures
+        failures += 1
+    return jobs, failures
+
+
+def _checked(job: Job, placement: Placement, ranks: int) -> Job | None:
+    memory = forecast.gpu_memory()
+    if memory is None or surely_fits(job, ranks, memory):
+        return job
+    report(f"Predicting the memory of {job.source}")
+    found = forecast.apart(partial(forecast_job, job, placement, ranks, memory, searches_down=False))
+    if found.is_hopeless:
+        complain(f"{job.source}: It cannot fit. {found.need} {found.remedy}")
+        return None
+    if not found.fits:
+        complain(f"{job.source}: It may not fit. {found.need} {found.remedy}", "warning")
+    return replace(job, advice=found.after_running_out())
 
 
 def _to_fold(jobs: list[Job], skip_done: bool) -> list[Job]:
@@ -152,7 +204,7 @@ def _fold_jobs(request: Request, jobs: list[Job], mesh: DeviceMesh, device: torc
     if is_first:
         report(f"Loading {weights or 'the demo model'} on {counted(mesh.size(), 'rank')}")
     model = on_all_ranks(partial(load_model, weights, DTYPES[request.settings.dtype], torch.device("cpu")))
-    place(model, device, offload_lm=request.offload_lm, shard_lm=request.shard_lm)
+    place(without_chunks(model), device, **request.placement._asdict())
     st.prepare(model, mesh)
     failures = 0
     for job in jobs:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,13 +13,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardtensor._cli.fold import memory
 from shardtensor._cli.fold.errors import complain, counted, on_first_rank, report
 from shardtensor._cli.fold.jobs import Job
 from shardtensor._cli.fold.outputs.files import Results
 from shardtensor._cli.fold.outputs.summary import Provenance
 from shardtensor._cli.fold.progress import show_progress
 from shardtensor._cli.fold.run import Sample, fold_sharded
+from shardtensor._cli.forecast import is_out_of_memory, stage_of
+from shardtensor._tools.meter import Reading, high_water
+
+OUT_OF_MEMORY = "Out of memory"
 
 
 def fold_job(model: Any, job: Job, mesh: DeviceMesh, device: torch.device) -> None:
@@ -38,14 +41,27 @@ def fold_job(model: Any, job: Job, mesh: DeviceMesh, device: torch.device) -> No
         size = f"{counted(assembly.tokens, 'token')} in {counted(len(assembly.chains), 'chain')}"
         report(f"Folding {job.source}: {size}")
 
-    meter, start = memory.MemoryMeter(device), time.monotonic()
-    with progress:
+    start = time.monotonic()
+    with progress, high_water(device.type) as reading, _explaining_lack_of_memory(model, job):
         for sample in fold_sharded(model, features, mesh, job.settings):
             on_first_rank(partial(_keep, results, sample))
             del sample  # Its PAE matrix would outlive the next one's making.
     peaks: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(peaks, meter.read())
-    on_first_rank(partial(_finish, results, job, peaks, time.monotonic() - start))
+    dist.all_gather_object(peaks, reading)
+    on_first_rank(partial(_finish, results, job, peaks, device, time.monotonic() - start))
+
+
+@contextmanager
+def _explaining_lack_of_memory(model: Any, job: Job) -> Iterator[None]:
+    """By a note, which reaches the process that started the ranks."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            stage = f" in {name}" if (name := stage_of(error, model)) else ""
+            advice = job.advice or "--dry-run tells how many GPUs would do."
+            error.add_note(f"{OUT_OF_MEMORY}{stage}, on {job.source}. {advice}")
+        raise
 
 
 def _keep(results: Results | None, sample: Sample | None) -> None:
@@ -53,12 +69,16 @@ def _keep(results: Results | None, sample: Sample | None) -> None:
     results.add(*sample)
 
 
-def _finish(results: Results | None, job: Job, peaks: Sequence[memory.Peak], seconds: float) -> None:
+def _finish(results: Results | None, job: Job, peaks: Sequence[Reading], device: torch.device, seconds: float) -> None:
     assert results is not None
     best, flaws = results.write()
     interface = "" if best.iptm is None else f", ipTM {best.iptm:.3f}"
     print(f"Folded in {seconds:.1f} s: mean pLDDT {best.plddt.mean():.1f}, pTM {best.ptm:.3f}{interface}")
-    print(memory.describe(peaks))
+    meaning = "resident memory of the process" if device.type == "cpu" else f"tensors on the {device.type} device"
+    print(f"Peak memory per rank ({meaning}, weights included):")
+    for rank, reading in enumerate(peaks):
+        total, added = (f"{size / 2**20:,.0f} MiB" for size in (reading.entry + reading.peak, reading.peak))
+        print(f"  rank {rank}: {total}, of which the fold added {added}")
     report(f"Wrote {job.destination.structure()}; {job.destination.summary} lists all files")
     if flaws.warning:
         complain(f"{job.source}: {flaws.warning}", "warning")

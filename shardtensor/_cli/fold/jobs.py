@@ -35,6 +35,8 @@ class Job:
     digest: str
     stored: Path
     destination: Destination
+    #: What to say if it runs out of memory, if that was foreseen.
+    advice: str | None = None
 
     def load(self) -> tuple[Assembly, dict[str, Tensor]]:
         assembly, features = pickle.loads(self.stored.read_bytes())

@@ -1,65 +1,47 @@
-"""Peak memory of one rank over a stretch of work."""
+"""Predicting a fold's memory from the model's configuration, with no weights and no GPU."""
 
 from __future__ import annotations
 
-import ctypes
-import re
-import resource
-import sys
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
+
+from shardtensor._cli.fold.jobs import Job
+from shardtensor._cli.fold.model import DTYPES, weightless_model, without_chunks
+from shardtensor._cli.fold.placement import Placement
+from shardtensor._cli.fold.run import fold_once, input_dims, model_inputs
+from shardtensor._cli.fold.settings import Settings
+from shardtensor._cli.forecast import USABLE, Forecast, forecast
+from shardtensor._job.startup import _mesh_shape
+from shardtensor._tools.plan import Plan, plan
+
+#: A fold holds fewer than this many tensors of the size of the pair's and the alignment's representations.
+_MOST_TENSORS = 24
 
 
-@dataclass(frozen=True)
-class Peak:
-    """Bytes in use at the worst moment, and how many of those came after the start."""
-
-    total: int
-    growth: int
-    meaning: str
-
-
-class MemoryMeter:
-    """Measures from its construction: tensors on an accelerator, the whole process on the CPU."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        if device.type != "cpu":
-            torch.accelerator.reset_peak_memory_stats(device)
-            self._start = torch.accelerator.memory_allocated(device)
-            return
-        with suppress(OSError, AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)  # freed but resident pages would hide the first allocations
-        with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")  # Linux: restart the high-water mark
-        self._start = _peak_resident()
-
-    def read(self) -> Peak:
-        if self._device.type == "cpu":
-            total, meaning = _peak_resident(), "resident memory of the process"
-        else:
-            total = torch.accelerator.max_memory_allocated(self._device)
-            meaning = f"tensors on the {self._device.type} device"
-        return Peak(total, total - self._start, meaning)
+def predict(model: Any, features: Mapping[str, Tensor], settings: Settings, placement: Placement, ranks: int) -> Plan:
+    inputs, dims = model_inputs(model, features, torch.device("cpu")), input_dims(len(_mesh_shape(ranks)))
+    # From the second on, every pass of the trunk and every step needs the same memory.
+    step = partial(fold_once, settings=replace(settings, loops=min(settings.loops, 1), steps=min(settings.steps, 2)))
+    found = plan(without_chunks(model), lambda _: inputs, dims, length=len(inputs["asym_id"][0]), ranks=ranks, step=step)
+    spared = placement.bytes_spared(model, ranks)
+    return replace(found, peak=found.peak - spared, weights=found.weights - spared)
 
 
-def _peak_resident() -> int:
-    with suppress(OSError):
-        if match := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
-            return int(match[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def forecast_job(job: Job, placement: Placement, ranks: int, memory: float | None, searches_down: bool) -> Forecast:
+    model = weightless_model(job.settings.weights, DTYPES[job.settings.dtype])
+    return forecast(partial(predict, model, job.load()[1], job.settings, placement), ranks, memory, searches_down)
 
 
-def describe(peaks: Sequence[Peak]) -> str:
-    lines = [f"Peak memory per rank ({peaks[0].meaning}, weights included):"]
-    for rank, peak in enumerate(peaks):
-        lines.append(f"  rank {rank}: {mebibytes(peak.total)}, of which the fold added {mebibytes(peak.growth)}")
-    return "\n".join(lines)
-
-
-def mebibytes(size: int) -> str:
-    return f"{size / 2**20:,.0f} MiB"
+def surely_fits(job: Job, ranks: int, memory: float) -> bool:
+    """By a generous bound, which spares small jobs the time of a plan."""
+    dtype = DTYPES[job.settings.dtype]
+    model = weightless_model(job.settings.weights, dtype)
+    config = model.config
+    each_token = job.tokens * config.pairwise_hidden_size + job.settings.alignment_rows * config.msa_encoder.hidden_size
+    activations = _MOST_TENSORS * job.tokens * each_token * dtype.itemsize / ranks
+    return bool(sum(weight.nbytes for weight in model.parameters()) + activations <= USABLE * memory)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,17 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 import shardtensor as st
+
+
+class Placement(NamedTuple):
+    offload_lm: bool = False
+    shard_lm: bool = False
+
+    def bytes_spared(self, model: Any, ranks: int) -> int:
+        """Of the weights on each device. The layer that runs is there, and under FSDP the next and their buffers."""
+        sizes = [sum(weight.nbytes for weight in layer.parameters()) for layer in model.esmc.layers]
+        resting = 0 if self.offload_lm else sum(sizes) // (ranks if self.shard_lm else 1)
+        return max(0, int(sum(sizes) - resting - max(sizes) * (3 if self.shard_lm else 1)))
 
 
 def place(model: Any, device: torch.device, *, offload_lm: bool, shard_lm: bool) -> None:
