@@ -7,10 +7,10 @@ import math
 import multiprocessing
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import nn
@@ -18,8 +18,9 @@ from torch import nn
 from shardtensor._cli.arguments import gigabytes
 from shardtensor._job.startup import _accelerator
 from shardtensor._tools.plan import Plan
+from shardtensor._tools.workload import stages_of
 
-T = TypeVar("T")
+OUT_OF_MEMORY = "Out of memory"
 
 #: The share of a GPU that tensors can fill. The CUDA context, NCCL's buffers and fragmentation take the rest.
 USABLE = 0.9
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--memory",
         type=gigabytes,
         metavar="GB",
-        help="of each GPU, for --dry-run (default: that of this machine's GPUs, else 80)",
+        help="of each GPU, for --dry-run (default: 80)",
     )
 
 
@@ -91,7 +92,9 @@ class Forecast:
         if self.fewest is None:
             return f"No number of GPUs of {_size(self.memory)} would do: each needs {_size(self.peak_on_fewest)}."
         about = "About " * (self.fewest > _MOST_PLANNED)
-        return f"{about}{_gpus(self.fewest)} of {_size(self.memory)} would do, with {_size(self.peak_on_fewest)} on each."
+        return (
+            f"{about}{_gpus(self.fewest)} of {_size(self.memory)} would do, with {_size(self.peak_on_fewest)} on each."
+        )
 
     def after_running_out(self) -> str:
         if not self.fits:
@@ -111,7 +114,7 @@ class Forecast:
 
 def forecast(predict: Callable[[int], Plan], ranks: int, memory: float | None, searches_down: bool = True) -> Forecast:
     """``predict`` plans for a number of ranks. Without ``searches_down``, a job that fits takes only one plan."""
-    memory = memory or gpu_memory() or _DEFAULT_MEMORY
+    memory = memory or _DEFAULT_MEMORY
     limit, plans, count = USABLE * memory, {}, ranks
     while count not in plans:
         with warnings.catch_warnings(action="ignore"):  # The job itself will give them.
@@ -141,10 +144,14 @@ def _parts_of_peak(plans: dict[int, Plan], count: int) -> tuple[float, float]:
     return whole, (plan.peak - whole) * count
 
 
-def apart(work: Callable[[], T]) -> T:
-    """Run a picklable function in a new process. A plan cannot share one with a job's process group."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(work).result()
+def apart(work: Callable[[], Forecast]) -> Forecast | None:
+    """Make a forecast in a new process, since a plan cannot share one with a job. Its failure must not stop the job."""
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(work).result()
+    except Exception as error:
+        warnings.warn(f"The memory could not be predicted: {error}", RuntimeWarning, stacklevel=2)
+        return None
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -152,8 +159,20 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
-def stage_of(error: BaseException, model: nn.Module) -> str | None:
-    """The outermost part of the model in which the error rose."""
-    names = {id(module): name for name, module in model.named_modules() if name}
-    owners = (id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__))
-    return next((names[owner] for owner in owners if owner in names), None)
+@contextmanager
+def explaining_lack_of_memory(model: nn.Module, advice: str | None) -> Iterator[None]:
+    """Note on such an error the outermost part of the model that was running. Notes travel between processes."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            names = {id(module): name for name, module in stages_of(model).items()}
+            owners = (id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__))
+            stage = next((names[owner] for owner in owners if owner in names), None)
+            where = f" in {stage}" if stage else ""
+            error.add_note(f"{OUT_OF_MEMORY}{where}. {advice or '--dry-run tells how many GPUs would do.'}")
+        raise
+
+
+def explanation_in(error: BaseException) -> str | None:
+    return next((note for note in getattr(error, "__notes__", ()) if note.startswith(OUT_OF_MEMORY)), None)

@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from shardtensor._base import events as _events
 from shardtensor._base.errors import format_bytes
 from shardtensor._base.planning import planning
 from shardtensor._base.trees import map_leaves, named_tensors
+from shardtensor._domain.outline import Dims
 from shardtensor._domain.scatter import scatter_sample
 from shardtensor._job.startup import _mesh_shape
 from shardtensor._layout.block import Block, entered, first_guess
@@ -95,7 +97,7 @@ class Plan:
 def plan(
     model: nn.Module,
     sample: Callable[[int], Any],
-    dims: Mapping[Any, Any],
+    dims: Dims,
     *,
     length: int,
     ranks: int | tuple[int, int],
@@ -136,7 +138,7 @@ def plan(
 def longest_input(
     model: nn.Module,
     sample: Callable[[int], Any],
-    dims: Mapping[Any, Any],
+    dims: Dims,
     *,
     memory: float,
     ranks: int | tuple[int, int],
@@ -187,6 +189,19 @@ class _CopiesWithoutData(TorchFunctionMode):
         return _without_data(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
+def _copy_of(model: nn.Module, copies: dict[int, Any]) -> nn.Module:
+    def relinked(value: Any) -> Any:
+        return weakref.ref(copies[id(value())]) if type(value) is weakref.ref and id(value()) in copies else value
+
+    with _CopiesWithoutData():
+        copied = copy.deepcopy(model, copies)
+    # FairScale's checkpoints replace `forward` by a call on a weak reference, which would lead back to the original.
+    for module in copied.modules():
+        if isinstance(forward := vars(module).get("forward"), functools.partial):
+            module.forward = functools.partial(forward.func, *map(relinked, forward.args), **forward.keywords)
+    return copied
+
+
 def _pieces(tree: Any) -> list[Tensor]:
     """This rank's memory behind each tensor. A deferred one is computed, as it would be on first use."""
     tensors = named_tensors(tree).values()
@@ -196,7 +211,7 @@ def _pieces(tree: Any) -> list[Tensor]:
 class _Job(NamedTuple):
     model: nn.Module
     sample: Callable[[], Any]
-    dims: Mapping[Any, Any]
+    dims: Dims
     backward: bool
     step: Step
     assumed: Mapping[str, Any]
@@ -213,8 +228,7 @@ class _Job(NamedTuple):
         state = itertools.chain(self.model.parameters(), self.model.buffers(), attributes)
         originals = {id(tensor): tensor for tensor in state if isinstance(tensor, Tensor)}
         copies = {key: _without_data(tensor) for key, tensor in originals.items()}
-        with _CopiesWithoutData():
-            model = copy.deepcopy(self.model, dict(copies))
+        model = _copy_of(self.model, dict(copies))
         # As `prepare` does, but for sending the weights round, which would take longer than the model.
         _context.set_up()
         watch_parameters(model)
@@ -233,11 +247,10 @@ class _Job(NamedTuple):
 
         weights, inputs = simulation.count(copies.values()), simulation.count(_pieces(sample))
         simulation.start_counting()
-        block = Block(grid, values.mode, first_guess(grid))
+        block, listening = Block(grid, values.mode, first_guess(grid)), _events.listening(simulation.note_event)
         try:
-            with _events.listening(simulation.note_event), simulation, planning(simulation.supplied_length):
-                with values.noting(), entered(block):
-                    self._step(model, sample)
+            with listening, simulation, planning(simulation.supplied_length), values.noting(), entered(block):
+                self._step(model, sample)
         except Exception as error:
             for line, value in simulation.guesses.items():
                 error.add_note(f"plan guessed {value} at {line}. If that is wrong, supply the value with assume=.")

@@ -20,6 +20,7 @@ from shardtensor._tensor.shards import Shards
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._tools.recipes import Recipe, ancestry
 from shardtensor._tools.simulation import Cost, Simulation
+from shardtensor._tools.workload import stages_of
 
 #: Memory below this share of the peak so far is not followed exactly.
 _NEGLIGIBLE = 1 / 500
@@ -52,7 +53,8 @@ def _structure(module: nn.Module, position: int | None, found: dict[nn.Module, i
     own = [(name, "position" if type(v) is int and v == position else _outline(v)) for name, v in settings.items()]
     is_stack = isinstance(module, nn.ModuleList | nn.Sequential)
     children = [
-        _structure(child, place if is_stack else position, found, kinds) for place, child in enumerate(module.children())
+        _structure(child, place if is_stack else position, found, kinds)
+        for place, child in enumerate(module.children())
     ]
     found[module] = kinds.setdefault((type(module), *own, *children), len(kinds))
     return found[module]
@@ -83,9 +85,10 @@ class Repeats:
         self._calls: dict[Hashable, _Call] = {}
         kinds: dict[nn.Module, int] = {}
         _structure(model, None, kinds, {})
+        stages = stages_of(model)
         for name, module in model.named_modules():
             if module is not model and next(module.children(), None) and not isinstance(module, torch.jit.ScriptModule):
-                wrapper = functools.partial(self._forward, module.forward, kinds[module], name)
+                wrapper = functools.partial(self._forward, module.forward, kinds[module], name * (name in stages))
                 module.forward = functools.update_wrapper(wrapper, module.forward)
 
     @property

@@ -7,7 +7,6 @@ model's real work gets none, and what remains are its masks, indices and schedul
 from __future__ import annotations
 
 import functools
-
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -152,7 +151,9 @@ class Values:
         elif op.is_view and outputs and _is_alias(outputs[0], args[0]):
             self._note_views(op, args, kwargs, outputs)
         else:
-            self.note_call(self._replayable(op), [_blank(args[0]), *args[1:]] if kind in _IGNORE_FIRST else args, kwargs, outputs)
+            self.note_call(
+                self._replayable(op), [_blank(args[0]), *args[1:]] if kind in _IGNORE_FIRST else args, kwargs, outputs
+            )
 
     def _replayable(self, op: Any) -> Callable[..., Any]:
         if torch.Tag.nondeterministic_seeded not in op.tags:

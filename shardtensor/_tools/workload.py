@@ -24,3 +24,9 @@ def differentiable_outputs(result: Any) -> list[Tensor]:
     if not outputs:
         raise ValueError("No output requires a gradient. Return the loss, or pass backward=False.")
     return outputs
+
+
+def stages_of(model: nn.Module) -> dict[str, nn.Module]:
+    """The parts of a model that can name a stage. One that holds nearly all of it, as under a trainer, cannot."""
+    total = sum(1 for _ in model.modules())
+    return {name: part for name, part in model.named_modules() if sum(1 for _ in part.modules()) < 0.9 * total}

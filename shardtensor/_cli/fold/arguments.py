@@ -67,7 +67,7 @@ def _add_model_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--dtype",
         choices=DTYPES,
-        help="of the weights and of the trunk's pair representation (default: bf16 on a GPU and in a dry run, else fp32)",
+        help="of the weights and the pair representation (default: bf16 on a GPU and in a dry run, else fp32)",
     )
     group.add_argument(
         "--offload-lm",

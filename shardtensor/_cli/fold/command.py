@@ -27,7 +27,7 @@ from shardtensor._cli.fold.errors import (
     report,
     require_libraries,
 )
-from shardtensor._cli.fold.fold_job import OUT_OF_MEMORY, fold_job
+from shardtensor._cli.fold.fold_job import fold_job
 from shardtensor._cli.fold.jobs import Job, Planner, list_files
 from shardtensor._cli.fold.memory import forecast_job, surely_fits
 from shardtensor._cli.fold.model import DEMO_NOTICE, DTYPES, check_weights, load_model, without_chunks
@@ -67,9 +67,9 @@ def fold(request: Request) -> int:
         if not forecast.is_out_of_memory(error):
             raise
         cause = str(error).partition("\n")[0] or type(error).__name__
-        notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(OUT_OF_MEMORY)]
+        explanation = forecast.explanation_in(error) or f"{forecast.OUT_OF_MEMORY}."
         options = "--dtype bf16, --offload-lm, --shard-lm or fewer --alignment-rows"
-        complain(f"{notes[0] if notes else f'{OUT_OF_MEMORY}.'} Try more ranks, {options}. ({cause})")
+        complain(f"{explanation} What needs less: more ranks, {options}. ({cause})")
     return 1
 
 
@@ -179,6 +179,8 @@ def _checked(job: Job, placement: Placement, ranks: int) -> Job | None:
         return job
     report(f"Predicting the memory of {job.source}")
     found = forecast.apart(partial(forecast_job, job, placement, ranks, memory, searches_down=False))
+    if found is None:
+        return job
     if found.is_hopeless:
         complain(f"{job.source}: It cannot fit. {found.need} {found.remedy}")
         return None

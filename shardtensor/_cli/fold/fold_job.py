@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,10 +19,8 @@ from shardtensor._cli.fold.outputs.files import Results
 from shardtensor._cli.fold.outputs.summary import Provenance
 from shardtensor._cli.fold.progress import show_progress
 from shardtensor._cli.fold.run import Sample, fold_sharded
-from shardtensor._cli.forecast import is_out_of_memory, stage_of
+from shardtensor._cli.forecast import explaining_lack_of_memory
 from shardtensor._tools.meter import Reading, high_water
-
-OUT_OF_MEMORY = "Out of memory"
 
 
 def fold_job(model: Any, job: Job, mesh: DeviceMesh, device: torch.device) -> None:
@@ -42,26 +40,13 @@ def fold_job(model: Any, job: Job, mesh: DeviceMesh, device: torch.device) -> No
         report(f"Folding {job.source}: {size}")
 
     start = time.monotonic()
-    with progress, high_water(device.type) as reading, _explaining_lack_of_memory(model, job):
+    with progress, high_water(device.type) as reading, explaining_lack_of_memory(model, job.advice):
         for sample in fold_sharded(model, features, mesh, job.settings):
             on_first_rank(partial(_keep, results, sample))
             del sample  # Its PAE matrix would outlive the next one's making.
     peaks: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(peaks, reading)
     on_first_rank(partial(_finish, results, job, peaks, device, time.monotonic() - start))
-
-
-@contextmanager
-def _explaining_lack_of_memory(model: Any, job: Job) -> Iterator[None]:
-    """By a note, which reaches the process that started the ranks."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if is_out_of_memory(error):
-            stage = f" in {name}" if (name := stage_of(error, model)) else ""
-            advice = job.advice or "--dry-run tells how many GPUs would do."
-            error.add_note(f"{OUT_OF_MEMORY}{stage}, on {job.source}. {advice}")
-        raise
 
 
 def _keep(results: Results | None, sample: Sample | None) -> None:

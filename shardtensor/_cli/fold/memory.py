@@ -27,7 +27,9 @@ def predict(model: Any, features: Mapping[str, Tensor], settings: Settings, plac
     inputs, dims = model_inputs(model, features, torch.device("cpu")), input_dims(len(_mesh_shape(ranks)))
     # From the second on, every pass of the trunk and every step needs the same memory.
     step = partial(fold_once, settings=replace(settings, loops=min(settings.loops, 1), steps=min(settings.steps, 2)))
-    found = plan(without_chunks(model), lambda _: inputs, dims, length=len(inputs["asym_id"][0]), ranks=ranks, step=step)
+    found = plan(
+        without_chunks(model), lambda _: inputs, dims, length=len(inputs["asym_id"][0]), ranks=ranks, step=step
+    )
     spared = placement.bytes_spared(model, ranks)
     return replace(found, peak=found.peak - spared, weights=found.weights - spared)
 

@@ -19,8 +19,11 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from shardtensor._cli import forecast
 from shardtensor._cli.arguments import UsageError, whole_number
 from shardtensor._cli.run import wrapped
+from shardtensor._cli.run.dry_run import dry_run
+from shardtensor._cli.run.foresight import with_foresight
 from shardtensor._cli.run.integrations import SUPPORTED, find_integration
 from shardtensor._cli.run.messages import tell
 from shardtensor._cli.run.team import Team
@@ -40,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="draw the random numbers that the command draws alone, for comparing; it takes more memory",
     )
+    forecast.add_arguments(parser)
     parser.add_argument(
         "words", nargs=argparse.REMAINDER, metavar="COMMAND ...", help=f"{SUPPORTED}, with its own arguments"
     )
@@ -49,6 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     job = _find_job()
     wrapped.check_installation(find_integration(words), warn=job.rank == 0)
+    if arguments.dry_run:
+        return 0 if job.rank else dry_run(find_integration(words), words, arguments.ranks or job.size, arguments.memory)
     work = partial(_take_part, words, arguments.serial_rng)
     if job.has_launcher:
         if arguments.ranks not in (None, job.size):
@@ -79,7 +85,7 @@ def _take_part(words: Sequence[str], serial_rng: bool) -> int:
     integration = find_integration(words)
     team = Team(init_meshes(_find_job().size, stream_alone=True), serial_rng)
     if team.is_leader:
-        status = wrapped.run_command(integration, words, team.lead)
+        status = wrapped.run_command(integration, words, partial(with_foresight, team.lead, dist.get_world_size()))
         if status == 0 and not team.calls and {"-h", "--help"}.isdisjoint(words):
             tell("No input reached the model, so nothing ran on the other ranks.", "warning")
         sys.stdout.flush()

@@ -1,0 +1,62 @@
+"""On GPUs: refusing an input that clearly cannot fit, and saying where memory ran out and how many GPUs would do."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardtensor._cli import forecast
+from shardtensor._cli.run import shipping
+from shardtensor._cli.run.dry_run import forecast_call, tokens_in
+from shardtensor._cli.run.integrations.interface import Call, Runner
+from shardtensor._cli.run.messages import tell
+
+#: These models need fewer bytes than this for each pair of tokens. The bound spares small inputs the time of a plan.
+_MOST_BYTES_A_PAIR = 40_000
+
+
+def with_foresight(runner: Runner, ranks: int, call: Call) -> Any:
+    """``runner(call)``, on the first rank."""
+    found = _foreseen(call, ranks)
+    if found and found.is_hopeless:
+        tell(f"This input cannot fit. {found.need} {found.remedy}", "error")
+        raise torch.OutOfMemoryError("The input would run out of memory.")  # The commands know what to do then.
+    if found and not found.fits:
+        tell(f"This input may not fit. {found.need} {found.remedy}", "warning")
+    try:
+        return runner(replace(call, step=partial(_explained, found and found.after_running_out(), call.step)))
+    except Exception as error:
+        if explanation := forecast.explanation_in(error):  # The command may catch the error and say less.
+            tell(explanation, "error")
+        raise
+
+
+def _explained(advice: str | None, step: Callable[[Any, Any], Any], model: Any, batch: Any) -> Any:
+    with forecast.explaining_lack_of_memory(model, advice):
+        return step(model, batch)
+
+
+def _foreseen(call: Call, ranks: int) -> forecast.Forecast | None:
+    memory, weights = forecast.gpu_memory(), sum(weight.nbytes for weight in call.model.parameters())
+    if memory is None or weights + _MOST_BYTES_A_PAIR * tokens_in(call) ** 2 / ranks <= forecast.USABLE * memory:
+        return None
+    tell("Predicting the memory of this input.", "note")
+    device, buffer = next(call.model.parameters()).device, io.BytesIO()
+    autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    packer = shipping._Packer(buffer, device)
+    packer.dump(replace(call, batch=None))
+    weightless = {key: shipping._stand_in(tensor) for key, tensor in packer.tensors.items()}
+    work = partial(_forecast_packed, buffer.getvalue(), weightless, pickle.dumps(call.batch), autocast, ranks, memory)
+    return forecast.apart(work)
+
+
+def _forecast_packed(packed: bytes, weightless: dict[int, Any], batch: bytes, *options: Any) -> forecast.Forecast:
+    tensors = {key: shipping._allocate(*outline, torch.device("meta")) for key, outline in weightless.items()}
+    call = replace(shipping._Unpacker(io.BytesIO(packed), tensors).load(), batch=pickle.loads(batch))
+    return forecast_call(call, *options, searches_down=False)
