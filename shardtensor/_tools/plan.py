@@ -34,8 +34,10 @@ from shardtensor._tools.simulation import Simulation
 from shardtensor._tools.tables import table
 from shardtensor._tools.workload import Step, call_model, differentiable_outputs
 from shardtensor._torch import fakes
+from shardtensor._torch.tracing import outside_tracing
 
 _LISTED = 10
+_SMALL = 2**16
 #: ``longest_input`` stops when it knows the length to this fraction.
 _PRECISION = 0.01
 _FIRST_TRY, _LONGEST_TRY = 256, 2**31
@@ -183,17 +185,24 @@ def _without_data(tensor: Any) -> Any:
 
 
 class _CopiesWithoutData(TorchFunctionMode):
-    """For tensors that a model holds inside other objects, as a moving average of its weights does."""
+    """For large tensors that a model holds inside other objects, as a moving average of its weights does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._faking = fakes.present_mode()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _without_data(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+        if func is Tensor.__deepcopy__ and (args[0].is_meta or args[0].nbytes >= _SMALL):
+            with self._faking:
+                return _without_data(args[0])
+        return func(*args, **(kwargs or {}))
 
 
 def _copy_of(model: nn.Module, copies: dict[int, Any]) -> nn.Module:
     def relinked(value: Any) -> Any:
         return weakref.ref(copies[id(value())]) if type(value) is weakref.ref and id(value()) in copies else value
 
-    with _CopiesWithoutData():
+    with _CopiesWithoutData(), outside_tracing():  # A generator, for one, needs its real state.
         copied = copy.deepcopy(model, copies)
     # FairScale's checkpoints replace `forward` by a call on a weak reference, which would lead back to the original.
     for module in copied.modules():

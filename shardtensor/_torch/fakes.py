@@ -49,6 +49,11 @@ def fake_tensors() -> Iterator[None]:
         log.disabled = was_disabled
 
 
+def present_mode() -> Any:
+    """The mode of ``fake_tensors``, to enter again from outside it."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+
+
 @contextmanager
 def fake_world(rank: int, size: int) -> Iterator[None]:
     hook = sys.excepthook  # A new group puts its rank in front of every traceback.

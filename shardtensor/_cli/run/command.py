@@ -85,7 +85,9 @@ def _take_part(words: Sequence[str], serial_rng: bool) -> int:
     integration = find_integration(words)
     team = Team(init_meshes(_find_job().size, stream_alone=True), serial_rng)
     if team.is_leader:
-        status = wrapped.run_command(integration, words, partial(with_foresight, team.lead, dist.get_world_size()))
+        status = wrapped.run_command(
+            integration, words, partial(with_foresight, team.lead, integration.package, dist.get_world_size())
+        )
         if status == 0 and not team.calls and {"-h", "--help"}.isdisjoint(words):
             tell("No input reached the model, so nothing ran on the other ranks.", "warning")
         sys.stdout.flush()

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from unittest import mock
 
 import torch
@@ -19,11 +19,13 @@ from torch.overrides import TorchFunctionMode
 from shardtensor._base.trees import named_tensors
 from shardtensor._cli.forecast import Forecast, forecast
 from shardtensor._cli.run import wrapped
-from shardtensor._cli.run.integrations.interface import Call, Integration, Runner
+from shardtensor._cli.run.integrations.interface import Call, Hook, Integration, Runner
 from shardtensor._cli.run.messages import refuse, tell
 from shardtensor._tools.plan import plan
 from shardtensor._tools.recipes import UnknownValue
 
+#: Further passes of the trunk and further diffusion steps need no more memory.
+_PASSES, _STEPS = 2, 3
 #: Of the ops that CUDA's autocast runs in float32 and the CPU's does not, those that see pair tensors.
 _WIDENED = {F.layer_norm, torch.layer_norm, F.softmax, torch.softmax, Tensor.softmax}
 
@@ -35,9 +37,10 @@ def tokens_in(call: Call) -> int:
 
 
 def forecast_call(
-    call: Call, autocast: torch.dtype | None, ranks: int, memory: float | None, searches_down: bool
+    call: Call, package: str, autocast: torch.dtype | None, ranks: int, memory: float | None, searches_down: bool
 ) -> Forecast:
     def step(model: Any, batch: Any) -> Any:
+        _PACKAGES[package].shorten(model)
         with _autocast_as_on_cuda(autocast):
             return call.step(model, batch)
 
@@ -80,12 +83,42 @@ def _predict_with_autocast(_: Runner, original: Callable[..., Any], runner: Any,
         return original(runner, *args)
 
 
+def _shorten_boltz(model: Any) -> None:
+    forward = model.forward
+
+    def shortened(feats: Any, *, recycling_steps: int, num_sampling_steps: int, **options: Any) -> Any:
+        counts = {
+            "recycling_steps": min(recycling_steps, _PASSES - 1),
+            "num_sampling_steps": min(num_sampling_steps, _STEPS),
+        }
+        return forward(feats, **counts, **options)
+
+    model.forward = shortened
+
+
+def _shorten_openfold3(module: Any) -> None:
+    shared = module.model.shared
+    shared.num_recycles = min(shared.num_recycles, _PASSES - 1)
+    shared.diffusion.no_full_rollout_steps = min(shared.diffusion.no_full_rollout_steps, _STEPS)
+
+
+def _shorten_protenix(model: Any) -> None:
+    model.N_cycle = min(model.N_cycle, _PASSES)
+    model.configs.sample_diffusion.N_step = min(model.configs.sample_diffusion.N_step, _STEPS)
+
+
+class _Package(NamedTuple):
+    #: What makes its command do without a GPU what it would do with one.
+    hooks: Mapping[str, Hook]
+    #: Cuts the loops of a plan's own copy of the model.
+    shorten: Callable[[Any], None]
+
+
 _LIGHTNING = {"pytorch_lightning.Trainer.__init__": _trainer_on_cpu}
-#: By package, what makes its command do without a GPU what it would do with one.
-_HOOKS = {
-    "boltz": _LIGHTNING,
-    "openfold3": _LIGHTNING,
-    "protenix": {"runner.inference.InferenceRunner.predict": _predict_with_autocast},
+_PACKAGES = {
+    "boltz": _Package(_LIGHTNING, _shorten_boltz),
+    "openfold3": _Package(_LIGHTNING, _shorten_openfold3),
+    "protenix": _Package({"runner.inference.InferenceRunner.predict": _predict_with_autocast}, _shorten_protenix),
 }
 
 
@@ -97,13 +130,14 @@ def dry_run(integration: Integration, words: Sequence[str], ranks: int, memory: 
         tell(f"Predicting for the first input, of {tokens_in(call):,} tokens. Any others are left out.", "note")
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
         try:
-            found.append(forecast_call(call, autocast, ranks, memory, searches_down=True))
+            found.append(forecast_call(call, integration.package, autocast, ranks, memory, searches_down=True))
         except UnknownValue as error:
-            refuse(f"The memory cannot be predicted: {str(error).partition(chr(10) + 'They')[0]}")
+            cause = " ".join(line.strip() for line in str(error).splitlines()[:2])  # The rest is about `assume`.
+            refuse(f"The memory cannot be predicted. {cause}.")
         sys.exit(0)
 
     with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
-        hooks = {**integration.hooks, **_HOOKS[integration.package]}
+        hooks = {**integration.hooks, **_PACKAGES[integration.package].hooks}
         status = wrapped.run_command(replace(integration, hooks=hooks), words, predict)
     if not found:
         tell("No input was predicted. The cause is above, or the command found all its results done.", "error")

@@ -21,9 +21,9 @@ from shardtensor._cli.run.messages import tell
 _MOST_BYTES_A_PAIR = 40_000
 
 
-def with_foresight(runner: Runner, ranks: int, call: Call) -> Any:
+def with_foresight(runner: Runner, package: str, ranks: int, call: Call) -> Any:
     """``runner(call)``, on the first rank."""
-    found = _foreseen(call, ranks)
+    found = _foreseen(call, package, ranks)
     if found and found.is_hopeless:
         tell(f"This input cannot fit. {found.need} {found.remedy}", "error")
         raise torch.OutOfMemoryError("The input would run out of memory.")  # The commands know what to do then.
@@ -42,7 +42,7 @@ def _explained(advice: str | None, step: Callable[[Any, Any], Any], model: Any, 
         return step(model, batch)
 
 
-def _foreseen(call: Call, ranks: int) -> forecast.Forecast | None:
+def _foreseen(call: Call, package: str, ranks: int) -> forecast.Forecast | None:
     memory, weights = forecast.gpu_memory(), sum(weight.nbytes for weight in call.model.parameters())
     if memory is None or weights + _MOST_BYTES_A_PAIR * tokens_in(call) ** 2 / ranks <= forecast.USABLE * memory:
         return None
@@ -52,11 +52,13 @@ def _foreseen(call: Call, ranks: int) -> forecast.Forecast | None:
     packer = shipping._Packer(buffer, device)
     packer.dump(replace(call, batch=None))
     weightless = {key: shipping._stand_in(tensor) for key, tensor in packer.tensors.items()}
-    work = partial(_forecast_packed, buffer.getvalue(), weightless, pickle.dumps(call.batch), autocast, ranks, memory)
-    return forecast.apart(work)
+    packed = buffer.getvalue(), weightless, pickle.dumps(call.batch)
+    return forecast.apart(partial(_forecast_packed, *packed, package, autocast, ranks, memory))
 
 
-def _forecast_packed(packed: bytes, weightless: dict[int, Any], batch: bytes, *options: Any) -> forecast.Forecast:
+def _forecast_packed(
+    packed: bytes, weightless: dict[int, Any], batch: bytes, package: str, autocast: Any, ranks: int, memory: float
+) -> forecast.Forecast:
     tensors = {key: shipping._allocate(*outline, torch.device("meta")) for key, outline in weightless.items()}
     call = replace(shipping._Unpacker(io.BytesIO(packed), tensors).load(), batch=pickle.loads(batch))
-    return forecast_call(call, *options, searches_down=False)
+    return forecast_call(call, package, autocast, ranks, memory, searches_down=False)
