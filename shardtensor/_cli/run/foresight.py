@@ -10,12 +10,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
+from shardtensor._base.trees import map_leaves
 from shardtensor._cli import forecast
 from shardtensor._cli.run import shipping
 from shardtensor._cli.run.dry_run import forecast_call, tokens_in
 from shardtensor._cli.run.integrations.interface import Call, Runner
 from shardtensor._cli.run.messages import tell
+from shardtensor._layout.grid import LARGE
 
 #: These models need fewer bytes than this for each pair of tokens. The bound spares small inputs the time of a plan.
 _MOST_BYTES_A_PAIR = 40_000
@@ -47,18 +50,25 @@ def _foreseen(call: Call, package: str, ranks: int) -> forecast.Forecast | None:
     if memory is None or weights + _MOST_BYTES_A_PAIR * tokens_in(call) ** 2 / ranks <= forecast.USABLE * memory:
         return None
     tell("Predicting the memory of this input.", "note")
-    device, buffer = next(call.model.parameters()).device, io.BytesIO()
+    device = next(call.model.parameters()).device
     autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-    packer = shipping._Packer(buffer, device)
+    return forecast.apart(partial(_forecast_packed, _packed(call, device), package, autocast, ranks, memory))
+
+
+def _packed(call: Call, device: torch.device) -> bytes:
+    """The call without its weights, for a process that does not use the GPU."""
+    packer = shipping._Packer(buffer := io.BytesIO(), device)
     packer.dump(replace(call, batch=None))
-    weightless = {key: shipping._stand_in(tensor) for key, tensor in packer.tensors.items()}
-    packed = buffer.getvalue(), weightless, pickle.dumps(call.batch)
-    return forecast.apart(partial(_forecast_packed, *packed, package, autocast, ranks, memory))
+    return pickle.dumps((buffer.getvalue(), map_leaves(_off_device, packer.tensors), call.batch))
 
 
-def _forecast_packed(
-    packed: bytes, weightless: dict[int, Any], batch: bytes, package: str, autocast: Any, ranks: int, memory: float
-) -> forecast.Forecast:
-    tensors = {key: shipping._allocate(*outline, torch.device("meta")) for key, outline in weightless.items()}
-    call = replace(shipping._Unpacker(io.BytesIO(packed), tensors).load(), batch=pickle.loads(batch))
+def _off_device(_: object, tensor: Tensor) -> Tensor:
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(tensor.detach().to("meta"), tensor.requires_grad)
+    return tensor.detach().to("cpu" if tensor.nbytes < LARGE else "meta")
+
+
+def _forecast_packed(packed: bytes, package: str, autocast: Any, ranks: int, memory: float) -> forecast.Forecast:
+    pickled, tensors, batch = pickle.loads(packed)
+    call = replace(shipping._Unpacker(io.BytesIO(pickled), tensors).load(), batch=batch)
     return forecast_call(call, package, autocast, ranks, memory, searches_down=False)
