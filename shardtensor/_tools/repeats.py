@@ -128,7 +128,10 @@ class Repeats:
         ways = [make for make in makes.values() if make]
         has_stand_ins = any(make.size is None for make in ways)
         left_behind = self._simulation.live - start - sum(make.size or 0 for make in ways)
-        if len(ways) < len(makes) or (abs(left_behind) > self._negligible and not has_stand_ins):
+        has_stored_argument = [_outline(value, self._negligible) for value in given] != outlines
+        if len(ways) < len(makes) or (
+            not has_stand_ins and (has_stored_argument or abs(left_behind) > self._negligible)
+        ):
             return
         states = {place: self._values.state(value) for place, value in enumerate(given) if isinstance(value, Tensor)}
         sources = ancestry(reads, lambda recipe: recipe not in states.values())
