@@ -154,10 +154,12 @@ def tiled(spec: ShardTensorSpec, dims: Iterable[int]) -> ShardTensorSpec:
 
 def birth_layout(grid: Grid, domain: Domain, shape: Sequence[int], itemsize: int) -> ShardTensorSpec | None:
     """The layout of a tensor that no sharded one goes into, or None if every rank may as well hold all of it."""
-    if (tokens := domain.flat_pair_side(shape)) and math.prod(shape) * itemsize >= LARGE and not defers_sums():
-        pair = tiled(ShardTensorSpec.whole(grid, (shape[0] // tokens**2, tokens, tokens)), (1, 2))
-        return ShardTensorSpec.whole(grid, shape).with_cuts({0: _flattened(*pair.dims)})
+    if (inner := domain.unflattened(shape)) and math.prod(shape) * itemsize >= LARGE and not defers_sums():
+        rows = tiled(ShardTensorSpec.whole(grid, inner), range(1, len(inner)))
+        return ShardTensorSpec.whole(grid, shape).with_cuts({0: _flattened(*rows.dims)})
     dims = domain.dims(shape)
+    if not dims and (spare := domain.dims_with_spare(shape)) and math.prod(shape) * itemsize >= LARGE:
+        return None if defers_sums() else tiled(ShardTensorSpec.whole(grid, shape), spare)
     if len(dims) > 2 and dims[-1] == len(shape) - 1:
         dims.pop()  # Channels can be as many as the tokens.
     known = sum(shape[dim] in domain for dim in dims)

@@ -68,7 +68,7 @@ def _create(block: Block, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> 
     shape, domain = factories.factory_arguments(op, args)[0], block.domain
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     may_be_keyed = is_random and torch.Size(shape).numel() * _WIDEST >= LARGE
-    if not (may_be_keyed or domain.dims(shape) or domain.flat_pair_side(shape)):
+    if not (may_be_keyed or domain.dims(shape) or domain.dims_with_spare(shape) or domain.unflattened(shape)):
         return NotImplemented
     foreseen = factories.foresee(block.grid, op, args, kwargs)
     if foreseen is None:

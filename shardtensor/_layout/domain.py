@@ -69,6 +69,10 @@ class Domain:
         fits = ([dim for dim, length in enumerate(shape) if length in lengths] for lengths in self._lengths)
         return max([*fits, self._square_dims(shape)], key=len)
 
+    def dims_with_spare(self, shape: Sequence[int]) -> list[int]:
+        """The dims that are one longer than a domain's, as where a pool over tokens has a slot for the padding."""
+        return [dim for dim, length in enumerate(shape[:-1]) if length - 1 in self]
+
     def _square_dims(self, shape: Sequence[int]) -> list[int]:
         shortest = _SQUARE if self and not self.is_guess else _SQUARE_WHEN_UNSURE
         dims = [dim for dim, length in enumerate(shape) if length > 1]
@@ -77,12 +81,14 @@ class Domain:
                 return [first, second]
         return []
 
-    def flat_pair_side(self, shape: Sequence[int]) -> int | None:
-        """``L``, if ``shape`` looks like ``[B * L * L, C]`` with a batch no larger than ``L``."""
+    def unflattened(self, shape: Sequence[int]) -> tuple[int, ...] | None:
+        """``(B, L, L)`` if ``shape`` looks like ``[B * L * L, C]`` with ``B <= L``, or ``(B, L)`` for ``[B * L, C]``."""
         if len(shape) != 2 or shape[0] in self or not shape[1] < shape[0]:
             return None
-        lengths = (length for sample in self._lengths for length in sorted(sample, reverse=True))
-        return next((n for n in lengths if shape[0] % n**2 == 0 and shape[0] <= n**3), None)
+        rows, lengths = shape[0], [length for sample in self._lengths for length in sorted(sample, reverse=True)]
+        pairs = [(rows // n**2, n, n) for n in lengths if rows % n**2 == 0 and rows <= n**3]
+        lists = [(rows // n, n) for n in lengths if rows % n == 0 and n >= _SQUARE_WHEN_UNSURE]
+        return next(iter([*pairs, *lists]), None)
 
 
 def _reusable(cut: Cut) -> Cut:

@@ -130,3 +130,28 @@ def test_a_buffer_for_half_of_the_columns_is_tiled(ranks):
         assert z.new_zeros(1, L, L // 2, 8).placements == (Shard(1), Shard(2))
 
     ranks.run(body, (2, 3))
+
+
+def pooled_with_a_slot_for_padding(atoms, owners):
+    return torch.zeros(1, L + 1, 4400).scatter_add_(1, owners[..., None].expand(atoms.shape), atoms)
+
+
+def written_into_flattened_samples(atoms, owners):
+    rows = owners[:, :, None].expand(40, -1, 64).reshape(-1, 64).float()
+    buffer = torch.empty(rows.shape)
+    buffer[:] = rows
+    return buffer
+
+
+@pytest.mark.parametrize("fill", [pooled_with_a_slot_for_padding, written_into_flattened_samples])
+def test_a_large_buffer_for_tokens_or_atoms_can_be_written_to(ranks, fill):
+    sample = {"tokens": torch.zeros(1, L), "atoms": torch.randn(1, 131, 4400), "owners": torch.arange(131)[None] // 3}
+
+    def body(mesh):
+        ours = st.scatter_sample(sample, 0, mesh, dict.fromkeys(sample, 1))
+        with st.domain_parallel(mesh, strict=True):
+            result = fill(ours["atoms"], ours["owners"])
+        assert any(result.spec.cuts)
+        assert_close(result.full_tensor(), fill(sample["atoms"], sample["owners"]))
+
+    ranks.run(body, (2, 2))
