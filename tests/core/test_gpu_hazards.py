@@ -16,6 +16,7 @@ from shardtensor._communication import movement
 from shardtensor._dispatch import pieces
 from shardtensor._layout.grid import Grid
 from shardtensor._layout.plans import plans
+from shardtensor._lazy import blocks
 from shardtensor.testing import RankPool, Sharded, assert_matches_serial
 from tests.meter import meter
 from tests.samples import LocalOps, assert_works, collectives, pair, randn, scattered
@@ -41,6 +42,7 @@ def test_no_local_call_passes_the_limits_on_elements_and_rows(ranks, is_streamed
         plans.clear()
         with (
             mock.patch.multiple(pieces, MOST_ELEMENTS=50, MOST_ROWS=7),
+            mock.patch.object(blocks, "_MOST_BYTES", 50 * 4),
             tiny_blocks(block=2**20, stage=2**20) if is_streamed else st.streaming(False),
         ):
             assert_matches_serial(mesh, _layers, z, *weights)
