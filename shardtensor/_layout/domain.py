@@ -82,7 +82,7 @@ class Domain:
         return []
 
     def unflattened(self, shape: Sequence[int]) -> tuple[int, ...] | None:
-        """``(B, L, L)`` if ``shape`` looks like ``[B * L * L, C]`` with ``B <= L``, or ``(B, L)`` for ``[B * L, C]``."""
+        """``(B, L, L)`` for a shape like ``[B * L * L, C]`` with ``B <= L``, or ``(B, L)`` for ``[B * L, C]``."""
         if len(shape) != 2 or shape[0] in self or not shape[1] < shape[0]:
             return None
         rows, lengths = shape[0], [length for sample in self._lengths for length in sorted(sample, reverse=True)]

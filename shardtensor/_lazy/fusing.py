@@ -70,7 +70,7 @@ def _threshold(device: torch.device) -> int | None:
 
 
 def with_fused_chains(steps: Sequence[Step], results: Sequence[int]) -> tuple[list[Step], list[int]] | None:
-    """The same work with one step for each hot chain, and the new places of the results. None if there is no such chain."""
+    """The same work with one step for each hot chain, and the results' new places. None if no chain is hot."""
     root = steps[results[0]].node
     if (threshold := _threshold(root.device)) is None or is_tracing() or is_compiling():
         return None

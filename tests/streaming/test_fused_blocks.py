@@ -29,9 +29,13 @@ def afresh(when="always", compiler=None):
         compiled.append(function)
         return compiler(function, **options)
 
-    with mock.patch.dict(fusing._compiled, clear=True), mock.patch.dict(fusing._written, clear=True):
-        with st.fused_blocks(when), mock.patch.object(torch, "compile", counting):
-            yield compiled
+    with (
+        mock.patch.dict(fusing._compiled, clear=True),
+        mock.patch.dict(fusing._written, clear=True),
+        st.fused_blocks(when),
+        mock.patch.object(torch, "compile", counting),
+    ):
+        yield compiled
 
 
 def unchanged(function, **_):
