@@ -189,8 +189,8 @@ class StreamedPlan:
             op, writes_copy = functional, False
         record = _record(call, op)
         dense = [self.eager.keeps_contiguity and not in_place and t.is_contiguous() for t in call.tensors]
-        function = functools.partial(_run, record, dense if any(dense) else None, writes_copy)
-        function = self.eager.limited(function, in_place)
+        run = functools.partial(_run, record, dense if any(dense) else None, writes_copy)
+        function = self.eager.limited(run, in_place)
         return Op(function, operands, self._space.inputs, spec, dtype, record, is_fusable=not in_place)
 
     def _picked(self, results: Node, index: int, spec: ShardTensorSpec, dtype: torch.dtype) -> Node:

@@ -85,7 +85,7 @@ class Rearranged(Node):
         return [self._back]
 
 
-def _rearrange(permutation: Sequence[int], index: tuple[Any, ...] | None, block: Tensor) -> Tensor:
+def _rearrange(permutation: list[int], index: tuple[Any, ...] | None, block: Tensor) -> Tensor:
     return block.permute(permutation) if index is None else block.permute(permutation)[index]
 
 

@@ -36,7 +36,7 @@ def _graph(value: Any, negligible: int) -> Node | None:
     return node if node.is_deferred or node.size + node.pinned > negligible else None
 
 
-def _outline(value: Any, negligible: int = 0) -> Hashable:
+def _outline(value: Any, negligible: int = 0) -> Any:
     """All about an argument or a result that the memory of a call depends on."""
     if not isinstance(value, Tensor):
         return value if isinstance(value, _PLAIN) else type(value)

@@ -256,7 +256,7 @@ def test_damaged_weights_are_one_line(weights, tmp_path, capfd, damage, message)
 def test_running_out_of_memory_suggests_what_to_change(monkeypatch, capfd):
     monkeypatch.setattr(fold_job, "fold_sharded", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert main(["fold", "in.fasta", "--demo"]) == 1
-    assert "Out of memory. Try more ranks" in capfd.readouterr().err
+    assert "--dry-run tells how many GPUs would do. What needs less: more ranks" in capfd.readouterr().err
 
 
 def test_the_default_weights_with_no_network(tmp_path):

@@ -32,8 +32,9 @@ def with_foresight(runner: Runner, package: str, ranks: int, call: Call) -> Any:
         raise torch.OutOfMemoryError("The input would run out of memory.")  # The commands know what to do then.
     if found and not found.fits:
         tell(f"This input may not fit. {found.need} {found.remedy}", "warning")
+    advice = found.after_running_out() if found else None
     try:
-        return runner(replace(call, step=partial(_explained, found and found.after_running_out(), call.step)))
+        return runner(replace(call, step=partial(_explained, advice, call.step)))
     except Exception as error:
         if explanation := forecast.explanation_in(error):  # The command may catch the error and say less.
             tell(explanation, "error")
