@@ -10,12 +10,15 @@ from shardtensor._base.context import defers_sums
 from shardtensor._dispatch.equations import Labels
 from shardtensor._layout.block import domain_for
 from shardtensor._layout.cuts import Cut, merge
-from shardtensor._layout.domain import Domain
+from shardtensor._layout.domain import Domain, current
 from shardtensor._layout.grid import LARGE, Grid
 from shardtensor._layout.plans import cached_plan
 from shardtensor._layout.spec import ShardTensorSpec
 
 Cuts = dict[str, Cut]
+
+#: Moving an operand costs next to nothing beside a result with this many times its elements.
+_MUCH_LARGER = 16
 
 
 class Operand(NamedTuple):
@@ -74,6 +77,8 @@ def choose_cuts(
         long = [named[dim] for dim in domain.dims([lengths[label] for label in named])]
         if not largest.stored_labels.issuperset(long):
             born = [*born, *long]
+        if numel >= _MUCH_LARGER * largest.stored:
+            claims = {label: _as_in_sample(grid, cut, lengths[label]) for label, cut in claims.items()}
     channels = {operand.channels for operand in sharded}
     if sharded and len(output) > 2:  # A whole matrix that is summed or looked up along one dim is a weight.
         weights = (each for each in operands if not each.cuts and len(each.labels) == 2 and None in each.labels)
@@ -94,6 +99,11 @@ def choose_cuts(
         elif cut is None or (label in output and label not in sharded[0].stored_labels):
             chosen[label] = _recut(grid, free[0], lengths[label], cut)
     return chosen
+
+
+def _as_in_sample(grid: Grid, cut: Cut | None, length: int) -> Cut | None:
+    """The sample's own cut of such a dim. Else pair tensors that differ by one row would be moved whenever they met."""
+    return grid.cut(cut.axes, length) if cut and length in current.domain else cut
 
 
 def _tile(
