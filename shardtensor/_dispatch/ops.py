@@ -132,7 +132,10 @@ def _plan(call: Call) -> Plan:
 def _plan_computation(call: Call) -> Plan:
     rule, handler = registry.rules.get(call.op), registry.handlers.get(call.op)
     if not (handler and handler.updates_plain) and not all(isinstance(each, ShardTensor) for each in call.written):
-        return run_gathered
+        # Where a large operand is pooled into a small plain target, only the result need be gathered.
+        shrinks = call.written[0].nbytes < LARGE <= max(tensor.nbytes for tensor in call.tensors)
+        is_in_place = len(call.written) == 1 and call.written[0] is call.args[0]
+        return (shrinks and is_in_place and variants.through_functional_op(call)) or run_gathered
     if handler and not handler.always and not any(spec.cut_axes and 0 not in spec.shape for spec in call.specs):
         handler = None
     otherwise = variants.through_functional_op(call) or run_gathered

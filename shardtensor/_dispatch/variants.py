@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardtensor import _torch
 from shardtensor._base.errors import ShardingError, user_line
 from shardtensor._base.trees import tensors_in
 from shardtensor._dispatch import registry
 from shardtensor._dispatch.call import Call, to_meta
-from shardtensor._tensor.local import describe, rebind
+from shardtensor._tensor.local import assemble, describe, fetch, rebind
 from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._torch import OpOverload
 
@@ -56,16 +57,25 @@ def through_functional_op(call: Call) -> Callable[[Call], Any] | None:
         targets = call.written
         results = functional(*call.args, **{name: call.kwargs[name] for name in call.kwargs.keys() - outs})
         for target, result in zip(targets, tensors_in(results), strict=True):
-            assert isinstance(target, ShardTensor)
             if target.shape == result.shape:
-                target.copy_(result)
+                target.copy_(_cut_like(target, result))
             else:
+                assert isinstance(target, ShardTensor)
                 rebind(
                     target, result if isinstance(result, ShardTensor) else target.new_empty(result.shape).copy_(result)
                 )
         return targets[0] if len(targets) == 1 else tuple(targets)
 
     return run
+
+
+def _cut_like(target: Tensor, result: Tensor) -> Tensor:
+    """The op may have spread its result further than its target. Going back is no gather that a user could avoid."""
+    if not (isinstance(target, ShardTensor) and isinstance(result, ShardTensor)):
+        return result
+    spec = target._shards.spec.summed
+    is_wider = 0 < len(spec.cut_axes) < len(result._shards.spec.cut_axes)
+    return assemble(fetch(result, spec), spec) if is_wider else result
 
 
 def change_geometry(call: Call) -> ShardTensor:

@@ -155,3 +155,26 @@ def test_a_large_buffer_for_tokens_or_atoms_can_be_written_to(ranks, fill):
         assert_close(result.full_tensor(), fill(sample["atoms"], sample["owners"]))
 
     ranks.run(body, (2, 2))
+
+
+def pooled_into_a_small_buffer(atoms, owners):
+    return torch.zeros(1, L, 64).scatter_add_(1, owners[..., None].expand(atoms.shape), atoms)
+
+
+def averaged_with_a_slot_for_padding(atoms, owners):
+    atoms, index = atoms[:, :128].repeat(1, 1, 100), owners[:, :128, None].expand(-1, -1, 6400)
+    return atoms.new_zeros(1, L + 1, 6400).scatter_reduce_(1, index, atoms, "mean", include_self=False)
+
+
+@pytest.mark.parametrize("pool", [pooled_into_a_small_buffer, averaged_with_a_slot_for_padding])
+def test_pooling_atoms_into_tokens_gathers_no_atoms(ranks, pool):
+    atoms = torch.randn(1, 9001, 64, dtype=torch.float32)
+    sample = {"tokens": torch.zeros(1, L), "atoms": atoms, "owners": torch.arange(9001)[None] % L}
+
+    def body(mesh):
+        ours = st.scatter_sample(sample, 0, mesh, {"tokens": 1, "atoms": [Shard(1)] * 2, "owners": [Shard(1)] * 2})
+        with st.domain_parallel(mesh, strict=True):
+            result = pool(ours["atoms"], ours["owners"])
+        assert_close(st.materialize(result), pool(atoms, sample["owners"]), atol=1e-4, rtol=1e-4)
+
+    ranks.run(body, (2, 2))
