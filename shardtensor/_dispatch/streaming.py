@@ -163,6 +163,7 @@ class StreamedPlan:
             node: Node = Constant(_FILLS[op](*call.args[1:2]), spec, dtype, call.tensors[0].device)
         elif op is aten.copy_.default:
             source, dims = node_of(call.args[1], self.eager.inputs[1]), self._space.inputs[1]
+            policy.before_buffering(source)
             node = views.rearranged(lazy.cast(source, dtype), views.inverse(dims, len(spec.shape)), spec)
         else:
             operands = self._operands(call)

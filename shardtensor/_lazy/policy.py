@@ -167,6 +167,12 @@ def before_use(operands: Sequence[Node], is_additive: bool) -> None:
             store(base, "it is a sum of gradients")
 
 
+def before_buffering(node: Node) -> None:
+    """A value that is written into a buffer is there to stay, so it should not hold a moved operand of its size."""
+    if not node.is_deferred and node.size <= sum(node.copies.values()) < node.pinned:
+        store(base_of(node), "it would keep too many values alive")
+
+
 def before_broadcast(node: Node, size: int) -> None:
     """Store an operand that many blocks of a result of ``size`` elements would each compute."""
     if _NARROW * (base := base_of(node)).spec.largest_shard <= size and not node.latest_sum:

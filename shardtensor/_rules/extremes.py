@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -14,9 +15,14 @@ from shardtensor._dispatch.registry import handler, rule
 from shardtensor._layout.cuts import Cut
 from shardtensor._layout.grid import LARGE
 from shardtensor._rules.reductions import Dims, combined, own_shard, reduced_spec, register_reduction
+from shardtensor._tensor.lazy import is_lazy
 from shardtensor._tensor.local import assemble, fetch, global_indices
+from shardtensor._tensor.tensor import ShardTensor
 
 aten = torch.ops.aten
+
+#: ``topk`` computes a lazy shard in this many parts.
+_PARTS = 8
 
 register_reduction(aten.amax.default, aten.amin.default, aten.aminmax.default, aten.argmax.default, aten.argmin.default)
 register_reduction(aten.max.default, aten.max.dim, aten.min.default, aten.min.dim)
@@ -81,9 +87,12 @@ def topk_of_whole_dim(x: Tensor, k: int, dim: int = -1, *_: Any) -> str:
 
 
 @handler(aten.topk.default)
-def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
+def topk(x: ShardTensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
     """Choose among each rank's own best values. Taking one more than ``k`` shows whether there are ties."""
-    (local, spec), dim = own_shard(x), dim % x.ndim
+    dim %= x.ndim
+    if x.ndim > 1 and is_lazy(x) and x.nbytes >= LARGE:
+        return _topk_by_rows(x, k, dim, largest, sorted)
+    local, spec = own_shard(x)
     cut = spec.cuts[dim]
     assert cut is not None
     entries = spec.with_cuts({dim: Cut.from_lengths(cut.extents, [min(k + 1, length) for length in cut.lengths])})
@@ -100,3 +109,14 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
         if not sorted or is_tied.any() or values.isnan().any():
             return NotImplemented
     return values.narrow(dim, 0, k), indices.narrow(dim, 0, k)
+
+
+def _topk_by_rows(x: ShardTensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
+    """A lazy value, such as the distances between all atoms, is never stored whole."""
+    rows = max((other for other in range(x.ndim) if other != dim), key=lambda other: x.shape[other])
+    cut, length = x._shards.spec.cuts[rows], x.shape[rows]
+    step = math.ceil((max(cut.lengths) if cut else length) / _PARTS)
+    parts = (x.narrow(rows, start, min(step, length - start)) for start in range(0, length, step))
+    stored = (assemble(*own_shard(part)) for part in parts)
+    values, indices = zip(*(part.topk(k, dim, largest, sorted) for part in stored), strict=True)
+    return torch.cat(values, rows), torch.cat(indices, rows)

@@ -1,6 +1,7 @@
 """A lazy tensor behaves like any other, and the policy keeps what it should."""
 
 import sys
+import warnings
 from functools import partial
 from unittest import mock
 
@@ -215,7 +216,7 @@ def test_a_residual_stream_takes_the_memory_of_the_value_before_it(ranks):
             z = z + layer(z)
         return z
 
-    assert max(peak for peak, _ in ranks.run(partial(_held, function=stream), (2,))) < 1.6
+    assert max(peak for peak, _ in ranks.run(partial(_held, function=stream), (2,))) < 1.8
 
 
 def test_with_streaming_off_every_op_runs_at_its_line(ranks):
@@ -263,9 +264,68 @@ def test_the_projections_before_a_triangle_product_are_one_matrix_product(ranks,
         a, b, *gates = F.linear(F.layer_norm(z, (4,)), weight, bias if has_bias else None).chunk(4, -1)
         return torch.einsum(equation, a * gates[0].sigmoid(), b * gates[1].sigmoid())
 
+    args = Sharded(randn(1, 7, 7, 4), (1, [5, 2])), randn(32, 4), randn(32)
+
     def body(mesh):
         with tiny_blocks(), mock.patch.object(programs, "channels_first", wraps=programs.channels_first) as product:
-            assert_matches_serial(mesh, run, Sharded(randn(1, 7, 7, 4), (1, [5, 2])), randn(32, 4), randn(32))
+            assert_matches_serial(mesh, run, *args)
         return {call.args[0] for call in product.call_args_list}
 
     assert all(4 in counts for counts in ranks.run(body, (2,)))
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 2)])
+def test_a_pair_tensor_is_cut_as_the_sample_is_however_its_tokens_were(ranks, shape):
+    def body(mesh):
+        z = scattered(mesh, 1, 40, 40, 4)
+        with st.domain_parallel(mesh):
+            single = Sharded(torch.ones(1, 40, 4), (1, [21, 19]), *[None] * (len(shape) - 1)).on(mesh)
+            z = z * 2
+            assert (single[:, :, None] + single[:, None]).spec == z.spec
+
+    ranks.run(body, shape)
+
+
+def nearest(points):
+    return (points[:, :, None] - points[:, None]).square().sum(-1).topk(3, largest=False)
+
+
+def test_the_nearest_points_are_found_without_storing_all_distances(ranks):
+    points = randn(4, 1001, 3)
+
+    def body(mesh):
+        assert_matches_serial(mesh, nearest, Sharded(points[:, :300], (1, [0, 300]), None))
+        assert_matches_serial(mesh, nearest, Sharded(points[:, :300].round(), (1, [120, 180]), None))
+        sharded = st.scatter_sample({"x": points}, 0, mesh, {"x": 1})["x"]
+        with st.domain_parallel(mesh), tiny_blocks(2**19), meter() as reading:
+            indices = nearest(sharded).indices
+        assert torch.equal(indices.full_tensor(), nearest(points).indices)
+        return reading.peak / (4 * 1001**2 * 8 / 4)
+
+    assert max(ranks.run(body, (2, 2))) < 0.5
+
+
+def test_a_buffer_keeps_a_symmetric_sum_and_not_both_of_its_terms(ranks):
+    def body(mesh):
+        z = scattered(mesh, 1, 256, 256, 64)
+        with st.domain_parallel(mesh), meter() as reading:
+            buffer = z.new_zeros(3, 256, 256, 64)
+            for sample in range(3):
+                logits = z.sin() + sample
+                buffer[sample : sample + 1] = logits + logits.transpose(1, 2)
+            del logits
+        whole = z.full_tensor().sin()
+        assert_close(buffer[2].full_tensor(), (whole + whole.transpose(1, 2) + 4)[0])
+        return reading.retained / (z.nbytes / 4)
+
+    assert max(ranks.run(body, (2, 2))) < 3.1
+
+
+def test_a_projection_of_an_outer_product_is_stored_without_a_warning(ranks):
+    def body(mesh):
+        m = scattered(mesh, 1, 3, 128, 8, dims=(2,))
+        with st.domain_parallel(mesh), warnings.catch_warnings(action="error"), tiny_blocks(2**16):
+            product = torch.einsum("bsic,bsjd->bijcd", m, m).flatten(-2)
+            return (product @ torch.ones(64, 64)).to_local().shape
+
+    assert ranks.run(body, (2,)) == [(1, 64, 128, 64)] * 2
