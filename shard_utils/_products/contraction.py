@@ -111,10 +111,12 @@ def _projected(spec: ShardTensorSpec, width: int) -> ShardTensorSpec:
     return spec.with_dims([*spec.dims[:-1], (width, None)])
 
 
-def _linear_in_pieces(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    labels = (*map(str, range(x.ndim - 1)), None)
-    limit = pieces.Limit.of(labels, (*x.shape[:-1], max(weight.shape)))
-    return pieces.Divided(lambda part: F.linear(part, weight, bias), [labels], [labels], [limit])(x)
+def _local_linear(spec: ShardTensorSpec, out: ShardTensorSpec, has_bias: bool) -> Callable[..., Tensor]:
+    if max(spec.largest_shard, out.largest_shard) <= pieces.MOST_ELEMENTS:
+        return F.linear
+    labels = (*map(str, range(len(spec.shape) - 1)), None)
+    limit = pieces.Limit.of(labels, (*spec.shape[:-1], max(spec.shape[-1], out.shape[-1])))
+    return pieces.Divided(F.linear, [labels, (None, None), (None,)][: 2 + has_bias], [labels], [limit])
 
 
 def _project(x: ShardTensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -123,14 +125,13 @@ def _project(x: ShardTensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # A wider result is as short-lived as its input, unless that is a mere feature or two.
     size = out.largest_shard * x.dtype.itemsize if len(weight) > _FEATURES * x.shape[-1] else x._shards.root_size
     is_streamed = x._shards.is_lazy or policy.is_worth_streaming(size)
+    function, parameters = _local_linear(spec, out, bias is not None), [weight] if bias is None else [weight, bias]
     with local_kernel():
         if not (is_streamed and spec.largest_shard and out.largest_shard and weight.device == x.device):
-            is_huge = max(spec.largest_shard, out.largest_shard) > pieces.MOST_ELEMENTS
-            return assemble((_linear_in_pieces if is_huge else F.linear)(fetch(x, spec), weight, bias), out)
-        parameters = [weight] if bias is None else [weight, bias]
+            return assemble(function(fetch(x, spec), *parameters), out)
         inputs = [lazy.node_of(x, spec), *(lazy.node_of(each, spec_of(each, spec.grid)) for each in parameters)]
         policy.before_use(inputs[:1], is_additive=False)
-        return lazy.settled(Projection(inputs, out))
+        return lazy.settled(Projection(function, inputs, out))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

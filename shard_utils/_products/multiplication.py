@@ -104,13 +104,16 @@ def is_local(factors: Factors, plan: Schedule) -> bool:
     return plan.stages == 1 or not (is_too_large or (is_square and any(map(lazy.is_lazy, factors.operands))))
 
 
+def _divided(product: Product, function: Callable[..., Tensor]) -> pieces.Divided:
+    *inputs, output = terms = [tuple(labels) for labels in product]
+    return pieces.Divided(function, inputs, [output], [pieces.Limit(labels, pieces.MOST_ELEMENTS) for labels in terms])
+
+
 def local_product(product: Product, is_term: bool, left: Tensor, right: Tensor) -> Tensor:
     """A term of a longer sum is wide, so that it neither overflows nor rounds before the terms are added."""
     lengths = dict(zip(product.left + product.right, left.shape + right.shape, strict=True))
     if max(left.numel(), right.numel(), math.prod(lengths[label] for label in product.out)) > pieces.MOST_ELEMENTS:
-        *inputs, output = terms = [tuple(labels) for labels in product]
-        limits = [pieces.Limit(labels, pieces.MOST_ELEMENTS) for labels in terms]
-        return pieces.Divided(functools.partial(local_product, product, is_term), inputs, [output], limits)(left, right)
+        return _divided(product, functools.partial(local_product, product, is_term))(left, right)
     wide = accumulation_dtype(left.dtype)
     if not is_term or wide == left.dtype:
         return torch.einsum("{},{}->{}".format(*product), left, right)
@@ -135,7 +138,9 @@ def _dims(product: Product, visited: str) -> list[Dims]:
 def _node(factors: Factors, inputs: Sequence[Node], spec: Spec) -> Op:
     product = factors.product
     call = Recorded(product, requires_grad=factors.needs_grad)
-    function = functools.partial(local_product, product, False)
+    function: Callable[..., Tensor] = functools.partial(torch.einsum, "{},{}->{}".format(*product))
+    if max(each.largest_shard for each in (spec, *(node.spec for node in inputs))) > pieces.MOST_ELEMENTS:
+        function = _divided(product, function)
     return Op(function, inputs, _dims(product, product.out), spec, factors.left.dtype, call, is_fusable=True)
 
 
@@ -260,7 +265,8 @@ def _run_stages(plan: Schedule, terms: Sequence[str], wanted: Sequence[Wanted], 
             for each, product, result in zip(wanted, products, results, strict=True):
                 result.land()
                 spec = term_spec(each.spec, each.labels, cuts)
-                is_term = bool(spec.partial) or (plan.stages > 1 and label not in each.labels)
+                is_shared = any(grid.shape[axis] > 1 for axis in spec.partial)
+                is_term = is_shared or (plan.stages > 1 and label not in each.labels)
                 result.add(local_product(product, is_term, shards[each.first], shards[each.second]), spec)
             del shards
     return [result.finish() for result in results]

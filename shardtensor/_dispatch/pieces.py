@@ -61,7 +61,7 @@ def _part(tensor: Tensor, labels: Labels, piece: Piece) -> Tensor:
 class Divided:
     """A function of plain tensors that runs in as many pieces as its limits ask for."""
 
-    function: Callable[..., Any]
+    undivided: Callable[..., Any]
     inputs: Sequence[Labels]
     #: Empty if it writes to its first operand.
     outputs: Sequence[Labels]
@@ -73,18 +73,18 @@ class Divided:
         whole = {label: (0, length) for label, length in lengths.items()}
         pieces = list(_pieces(whole, self.limits, max(self.outputs or self.inputs[:1], key=len)))
         if len(pieces) == 1:
-            return self.function(*operands)
+            return self.undivided(*operands)
         if self.outputs:
             return self._joined(given, pieces, lengths)
         for piece in pieces:
-            self.function(*(_part(tensor, labels, piece) for tensor, labels in given))
+            self.undivided(*(_part(tensor, labels, piece) for tensor, labels in given))
         return operands[0]
 
     def _joined(self, given: Sequence[tuple[Tensor, Labels]], pieces: list[Piece], lengths: Mapping[str, int]) -> Any:
         divided = {label for piece in pieces for label, (_, length) in piece.items() if length < lengths[label]}
         totals: dict[int, tuple[Tensor, torch.dtype]] = {}
         for piece in pieces:
-            found = self.function(*(_operand(tensor, labels, piece) for tensor, labels in given))
+            found = self.undivided(*(_operand(tensor, labels, piece) for tensor, labels in given))
             is_single = isinstance(found, Tensor)
             for place, (block, labels) in enumerate(zip([found] if is_single else found, self.outputs, strict=True)):
                 if block is None:

@@ -18,7 +18,7 @@ from torch import Tensor
 from shardtensor._base.trees import tensors_in
 from shardtensor._layout.block import domain_for
 from shardtensor._layout.strides import order_of
-from shardtensor._lazy.steps import Step
+from shardtensor._lazy.steps import Step, undivided
 from shardtensor._torch.compiling import compiled_kernel, is_compiling, outside_dispatch
 from shardtensor._torch.tracing import is_tracing
 
@@ -154,7 +154,9 @@ class _Chain:
                     del _written[cold]
             _written[key] += self._size
             if _written[key] >= threshold:
-                _compiled[key] = _Fused(_function_of(self._calls, self._returned), self._lengths)
+                traceable = [(undivided(kernel), sources) for kernel, sources in self._calls]
+                functions = (_function_of(calls, self._returned) for calls in (self._calls, traceable))
+                _compiled[key] = _Fused(*functions, lengths=self._lengths)
         fused = _compiled.get(key)
         return fused if fused and not fused.has_failed else None
 
@@ -180,20 +182,20 @@ def _function_of(calls: Sequence[tuple[Any, Sequence[int]]], returned: Sequence[
 class _Fused:
     """A compiled chain. It is compared with the plain one at its first use on each kind of input."""
 
-    def __init__(self, plain: Callable[..., list[Any]], lengths: Sequence[Sequence[int]]) -> None:
-        self._plain, self._lengths = plain, lengths
+    def __init__(self, *functions: Callable[..., list[Any]], lengths: Sequence[Sequence[int]]) -> None:
+        (self._plain, self._traceable), self._lengths = functions, lengths
         self._variants: dict[Hashable, Callable[..., list[Any]]] = {}
         self.has_failed = False
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        if self.has_failed or not all(isinstance(each, Tensor) for each in inputs):
+        if self.has_failed or not all(isinstance(each, Tensor) and each.numel() < 2**31 for each in inputs):
             return self._plain(*inputs)
         kind = tuple(map(_kind, inputs, self._lengths))
         wanted = None if kind in self._variants else self._plain(*inputs)
         try:
             with outside_dispatch():
                 if wanted is not None:
-                    self._variants[kind] = compiled_kernel(self._plain, self._lengths)
+                    self._variants[kind] = compiled_kernel(self._traceable, self._lengths)
                 results = self._variants[kind](*inputs)
             for ours, theirs in zip(tensors_in(results), tensors_in(wanted), strict=False):
                 _require_close(ours, theirs)

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardtensor._lazy import fusing
 from shardtensor._lazy.nodes import LOST, Box, Node, Sum, Term, narrowed, whole_box
 from shardtensor._lazy.projections import Projection, channels_first
-from shardtensor._lazy.steps import Step, run_steps
+from shardtensor._lazy.steps import Step, run_steps, undivided
 
 #: A projection, and a range of its channels.
 Channels = tuple[Node, tuple[int, int]]
@@ -89,7 +89,9 @@ class Program:
         last = max((step.node.projections for step in steps), default=0)
         groups: dict[tuple[int, int], list[Channels]] = {}
         for step in steps:
-            if step.node.projections == last:
+            source = self.steps[step.inputs[0]]
+            # Only a computed input is sure to be small enough for one call.
+            if step.node.projections == last and (source.size or undivided(step.kernel) is step.kernel):
                 groups.setdefault((step.inputs[0], len(step.inputs)), []).append((step.node, step.box[-1]))
         return {member: group for group in groups.values() for member in group}
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shardtensor._layout.spec import ShardTensorSpec
@@ -15,11 +14,12 @@ from shardtensor._lazy.nodes import Node, Op
 class Projection(Op):
     """``F.linear`` of an input, a weight and perhaps a bias. A range of its channels takes a range of the weight."""
 
-    def __init__(self, inputs: Sequence[Node], spec: ShardTensorSpec) -> None:
+    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Node], spec: ShardTensorSpec) -> None:
         last = len(spec.shape) - 1
         dims = [(*range(last), None), (last, None), (last,)]
-        super().__init__(F.linear, inputs, dims[: len(inputs)], spec, inputs[0].dtype, is_fusable=True)
+        super().__init__(function, inputs, dims[: len(inputs)], spec, inputs[0].dtype, is_fusable=True)
         self.projections += 1
+        self.warning = None  # Storing this does not store the product before it.
 
 
 def channels_first(count: int, x: Tensor, *parameters: Tensor) -> Sequence[Tensor]:

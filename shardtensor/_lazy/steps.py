@@ -34,6 +34,11 @@ class Step(NamedTuple):
         return freed
 
 
+def undivided(kernel: Any) -> Any:
+    """The kernel itself, if this one calls it in pieces where its operands are very large."""
+    return getattr(kernel, "undivided", kernel)
+
+
 def run_steps(
     steps: Sequence[Step], freed: Sequence[Sequence[int]], results: Sequence[int], values: Mapping[Node, Tensor]
 ) -> list[Any]:

@@ -14,9 +14,8 @@ from torch.testing import assert_close
 import shardtensor as st
 from shardtensor._communication import movement
 from shardtensor._dispatch import pieces
+from shardtensor._layout import plans
 from shardtensor._layout.grid import Grid
-from shardtensor._layout.plans import plans
-from shardtensor._lazy import blocks
 from shardtensor.testing import RankPool, Sharded, assert_matches_serial
 from tests.meter import meter
 from tests.samples import LocalOps, assert_works, collectives, pair, randn, scattered
@@ -39,17 +38,16 @@ def test_no_local_call_passes_the_limits_on_elements_and_rows(ranks, is_streamed
     z, *weights = pair((7, 2), (4, 0, 5), 4), randn(4), randn(4, 3)
 
     def body(mesh):
-        plans.clear()
+        plans.plans.clear()
         with (
             mock.patch.multiple(pieces, MOST_ELEMENTS=50, MOST_ROWS=7),
-            mock.patch.object(blocks, "_MOST_BYTES", 50 * 4),
             tiny_blocks(block=2**20, stage=2**20) if is_streamed else st.streaming(False),
         ):
             assert_matches_serial(mesh, _layers, z, *weights)
             leaves = [each.requires_grad_() for each in (z.on(mesh), *weights)]
             with LocalOps() as ops:
                 sum(result.sum() for result in _layers(*leaves)).backward()
-        plans.clear()
+        plans.plans.clear()
         return {
             (name, max(s.numel() for s in shapes), shapes[0][:-1].numel())
             for name, shapes in ops.calls

@@ -10,9 +10,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._dynamo.utils import counters
+from torch._dynamo import utils as dynamo
 
 import shardtensor as st
+from shardtensor._dispatch import pieces
 from shardtensor._lazy import fusing
 from shardtensor.testing import Sharded, assert_matches_serial
 from tests.samples import randn
@@ -50,6 +51,7 @@ def transitions(z, *weights):
 
 
 def check_transitions(mesh, length, layers=2):
+    torch.manual_seed(length)
     z = Sharded(randn(1, length, length, 16), (1, [length // 2, length - length // 2]))
     weights = [randn(*shape) / 4 for shape in [(64, 16), (16, 32)] * layers]
     with tiny_blocks(block=2**16), torch.no_grad():
@@ -58,14 +60,23 @@ def check_transitions(mesh, length, layers=2):
 
 def test_a_chain_is_compiled_once_for_all_layers_and_lengths(ranks):
     def body(mesh):
-        before = counters["stats"]["unique_graphs"]
+        before = dynamo.counters["stats"]["unique_graphs"]
         with afresh() as compiled:
             for length in (13, 18, 23):
                 check_transitions(mesh, length, layers=3)
             assert not any(chain.has_failed for chain in fusing._compiled.values())
-        return len(compiled), counters["stats"]["unique_graphs"] - before
+        return len(compiled), dynamo.counters["stats"]["unique_graphs"] - before
 
     assert ranks.run(body, (2,)) == [(1, 1)] * 2
+
+
+def test_chains_of_shards_too_large_for_one_call_are_fused_too(ranks):
+    def body(mesh):
+        with afresh(compiler=unchanged) as compiled, mock.patch.object(pieces, "MOST_ELEMENTS", 500):
+            check_transitions(mesh, 13)
+            return len(compiled), any(chain.has_failed for chain in fusing._compiled.values())
+
+    assert ranks.run(body, (2,)) == [(1, False)] * 2
 
 
 def broken(function, **_):
@@ -105,6 +116,7 @@ def test_only_a_chain_that_has_run_for_long_is_hot(ranks):
 
 def test_replicas_are_never_fused_since_they_must_agree_to_the_bit(ranks):
     def body(mesh):
+        torch.manual_seed(0)
         z, weights = Sharded(randn(1, 8, 8, 16), (1, [4, 4]), None), [randn(64, 16), randn(16, 32)]
         with afresh(compiler=unchanged) as compiled, tiny_blocks(), torch.no_grad():
             assert_matches_serial(mesh, transitions, z, *weights, backward=False)

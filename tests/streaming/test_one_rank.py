@@ -5,6 +5,8 @@ from torch import nn
 
 import shardtensor as st
 from tests.meter import meter
+from tests.samples import scattered
+from tests.streaming.sizes import tiny_blocks
 
 
 def transition():
@@ -30,3 +32,13 @@ def test_stream_alone_gives_the_same_values_in_less_memory():
     assert kinds == (torch.Tensor, st.ShardTensor, torch.Tensor)
     torch.testing.assert_close(results[1], results[0])
     assert peaks[1] < peaks[0] / 2
+
+
+def test_a_half_precision_product_on_one_rank_is_not_widened(ranks):
+    def body(mesh):
+        z = scattered(mesh, 1, 9, 9, 8, dtype=torch.bfloat16)
+        with tiny_blocks(), torch.profiler.profile(record_shapes=True) as profile:
+            torch.einsum("bkid,bkjd->bijd", z.sin(), z.cos()).to_local()
+        return {dtype for event in profile.events() if event.name == "aten::bmm" for dtype in event.input_dtypes}
+
+    assert ranks.run(body, (1,)) == [{"c10::BFloat16"}]
