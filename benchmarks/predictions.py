@@ -1,91 +1,51 @@
-"""What `plan` predicts for two full-size trunks on 2 to 64 GPUs. Nothing here is measured on a GPU.
-
-Without gradients, every block after the first needs the same memory and sends the same bytes. So two blocks are
-planned, and the weights and traffic are scaled up.
-"""
+"""The longest fold by the released ESMFold2 that `shardtensor fold --dry-run` predicts for GPUs of 80 GB."""
 
 from __future__ import annotations
 
-import argparse
-import dataclasses
+import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import tempfile
+from pathlib import Path
 
 import torch
-from torch import nn
+from transformers import EsmFold2Config
 
 import shardtensor as st
+from shardtensor._cli.fold import memory, settings
+from shardtensor._cli.fold.model import weightless_model
+from shardtensor._cli.fold.placement import Placement
+from shardtensor._cli.forecast import USABLE
+from tests.fold.samples import LONG, features_of, read
 
-RANKS = (2, 4, 8, 16, 32, 64)
-LENGTHS = (10_000, 40_000)
-GIGABYTES = (80, 288)
-
-
-def pairformer(blocks: int, length: int) -> nn.Module:
-    from boltz.model.layers.pairformer import PairformerModule
-
-    return PairformerModule(token_s=384, token_z=128, num_blocks=blocks, v2=True)
+LIMIT, STEP = USABLE * 80e9, 100
+DEFAULTS = settings.Settings(dtype="bf16", loops=settings.LOOPS, steps=settings.STEPS)
 
 
-def pairformer_sample(length: int) -> dict[str, Any]:
-    shapes = {"s": (length, 384), "z": (length, length, 128), "mask": (length,), "pair_mask": (length, length)}
-    return {name: torch.empty(1, *shape) for name, shape in shapes.items()}
+@functools.cache
+def predict(length: int, ranks: int, offload_lm: bool = False) -> st.Plan:
+    """For one protein chain with a full alignment. The configuration's defaults are the released sizes."""
+    chain = (LONG * length)[:length]
+    rows = (f">{row}\n{chain[row:]}{chain[:row]}\n" for row in range(settings.ALIGNMENT_ROWS))
+    with tempfile.TemporaryDirectory() as folder:
+        EsmFold2Config().save_pretrained(folder)
+        _, features = features_of(read(Path(folder), "chain.a3m", "".join(rows)))
+        model = weightless_model(folder, torch.bfloat16)
+    return memory.predict(model, features, DEFAULTS, Placement(offload_lm), ranks)
 
 
-def esmfold2_trunk(blocks: int, length: int) -> nn.Module:
-    from transformers.models.esmfold2.modeling_esmfold2 import EsmFold2Config, EsmFold2PairUpdateStack
-
-    # With the default chunks of 64 rows, a plan would take minutes. The peak is outside the chunked parts.
-    return EsmFold2PairUpdateStack(EsmFold2Config(chunk_size=length // 40), blocks).bfloat16()
-
-
-def esmfold2_sample(length: int) -> dict[str, Any]:
-    pair = torch.empty(1, length, length, 256, dtype=torch.bfloat16)
-    return {"pair_states": pair, "pair_attention_mask": torch.empty(1, length, length)}
-
-
-class Trunk(NamedTuple):
-    build: Callable[[int, int], nn.Module]
-    blocks: int
-    sample: Callable[[int], Any]
-    dims: dict[str, tuple[int, ...]]
-
-    def plan(self, length: int, ranks: int) -> st.Plan:
-        with torch.device("meta"):
-            model = self.build(2, length).eval()
-        two = st.plan(model, self.sample, self.dims, length=length, ranks=ranks)
-        weights = two.weights * self.blocks // 2
-        peak, sent = two.peak - two.weights + weights, two.sent * self.blocks // 2
-        return dataclasses.replace(two, peak=peak, weights=weights, sent=sent)
-
-
-def longest(plans: list[st.Plan], memory: float) -> int:
-    """By a power law through two plans. `longest_input` would search, at several times the cost."""
-    low, high = plans
-    power = math.log((high.peak - high.weights) / (low.peak - low.weights), high.length / low.length)
-    return int(high.length * ((memory - high.weights) / (high.peak - high.weights)) ** (1 / power))
-
-
-TRUNKS = {
-    "pairformer": Trunk(pairformer, 48, pairformer_sample, {"s": (1,), "z": (1, 2), "mask": (1,), "pair_mask": (1, 2)}),
-    "esmfold2": Trunk(esmfold2_trunk, 24, esmfold2_sample, dict.fromkeys(esmfold2_sample(1), (1, 2))),
-}
+def longest(ranks: int, offload_lm: bool) -> int:
+    """The peak grows nearly with the square of the length, so one plan gives a close guess."""
+    first = predict(int(4_000 * ranks**0.5), ranks, offload_lm)
+    length = int(first.length * math.sqrt((LIMIT - first.weights) / (first.peak - first.weights))) // STEP * STEP
+    while predict(length, ranks, offload_lm).peak > LIMIT:
+        length -= STEP
+    return length
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trunk", choices=TRUNKS)
-    parser.add_argument("--ranks", type=int, nargs="+", default=RANKS)
-    arguments = parser.parse_args()
-    trunk = TRUNKS[arguments.trunk]
-    columns = ["GPUs", *(f"{n:,} tokens" for n in LENGTHS), *(f"Longest in {size} GB" for size in GIGABYTES)]
-    print("| " + " | ".join(columns) + " |\n|" + "--:|" * len(columns))
-    for ranks in arguments.ranks:
-        plans = [trunk.plan(length, ranks) for length in LENGTHS]
-        cells = [f"{plan.peak / 1e9:,.1f} ({plan.sent / 1e9:,.0f})" for plan in plans]
-        cells += [f"{longest(plans, size * 1e9) // 100 * 100:,}" for size in GIGABYTES]
-        print(f"| {ranks} | " + " | ".join(cells) + " |", flush=True)
+    print("| GPUs | Tokens | With `--offload-lm` |\n|--:|--:|--:|")
+    for ranks in (1, 2, 4, 8):
+        print(f"| {ranks} | {longest(ranks, False):,} | {longest(ranks, True):,} |", flush=True)
 
 
 if __name__ == "__main__":

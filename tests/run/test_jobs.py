@@ -83,7 +83,8 @@ def test_an_error_in_the_model_is_printed_once(run, tmp_path):
 
 
 def test_ranks_that_run_out_of_memory_together_skip_together(run, tmp_path):
-    assert run("memory-on-all", ranks=4) == (0, "Searching\nSkipping 7\n")
+    advice = "shardtensor: error: Out of memory. --dry-run tells how many GPUs would do."
+    assert run("memory-on-all", ranks=4) == (0, f"Searching\nSkipping 7\n{advice}\n")
     assert_written(tmp_path, 2, 5)
 
 

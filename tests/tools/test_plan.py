@@ -6,7 +6,6 @@ import torch.distributed as dist
 from torch import nn
 
 import shardtensor as st
-from benchmarks import predictions
 from shardtensor._cli.fold.model import demo_model
 from shardtensor._cli.main import main
 from shardtensor._tools.workload import call_model, differentiable_outputs
@@ -30,7 +29,7 @@ def pairformer_sample(length):
 
 CASES = {
     "pair model": (pair_model.model, pair_model.sample, pair_model.dims),
-    "pairformer": (pairformer, pairformer_sample, predictions.TRUNKS["pairformer"].dims),
+    "pairformer": (pairformer, pairformer_sample, {"s": 1, "z": (1, 2), "mask": 1, "pair_mask": (1, 2)}),
     "triangle attention": (
         lambda: pairformer().layers[0].tri_att_start,
         lambda length: [torch.randn(1, length, length, 32), torch.ones(1, length, length)],
@@ -116,8 +115,8 @@ def test_when_the_weights_do_not_fit_it_says_so():
         st.longest_input(*PAIR_MODEL, memory=1000, ranks=2)
 
 
-def planned(step, **options):
-    sample = lambda n: {"x": torch.randn(n, n), "mask": torch.ones(n, dtype=torch.bool)}  # noqa: E731
+def planned(step, mask=lambda n: torch.empty(n, dtype=torch.bool), **options):
+    sample = lambda n: {"x": torch.empty(n, n), "mask": mask(n)}  # noqa: E731
     return st.plan(nn.Identity(), sample, {"x": (0, 1)}, length=1000, ranks=2, step=step, **options)
 
 
@@ -131,11 +130,26 @@ def chosen(_, sample):
 
 
 @pytest.mark.parametrize(("step", "comment", "rows"), [(atoms, "the count", 500), (chosen, "the selection", 4000)])
-def test_a_shape_that_depends_on_values_is_asked_for_and_can_be_supplied(step, comment, rows):
-    line = f"test_plan.py{marked(comment)}"
-    with pytest.raises(ValueError, match=f'assume={{"{line}": N}}'):
-        planned(step)
-    assert planned(step, assume={line: lambda length: length // 2}).largest[0].tensor == f"({rows}, 1024) float32"
+def test_a_shape_that_depends_on_values_is_computed_or_supplied(step, comment, rows):
+    assume = {f"test_plan.py{marked(comment)}": lambda length: length // 2}
+    for plan in (planned(step, lambda n: torch.arange(n) % 2 == 0), planned(step, assume=assume)):
+        assert plan.largest[0].tensor == f"({rows}, 1024) float32" and not plan.guesses
+
+
+def test_without_values_a_count_is_asked_for_and_a_mask_is_guessed():
+    with pytest.raises(ValueError, match=f'assume={{"test_plan.py{marked("the count")}": N}}'):
+        planned(atoms)
+    assert list(planned(chosen).guesses.values()) == [1000]
+
+
+def test_values_are_followed_through_views_writes_and_shards():
+    def step(_, sample):
+        counts = torch.zeros(2, 1000, dtype=torch.long)
+        counts[1, ::2] = 3
+        counts += (sample["x"].new_ones(1000, 1000).triu().sum(0) > 900).long()
+        return torch.zeros(1000).repeat_interleave(counts[1])[:, None].repeat(1, 4096)
+
+    assert planned(step).largest[0].tensor == "(1600, 4096) float32"
 
 
 def test_a_guessed_flag_is_reported_and_can_be_overruled():
@@ -168,14 +182,14 @@ def test_a_sharded_mask_and_sharded_indices_are_taken_to_be_spread_evenly(ranks)
     assert plan.largest[0].bytes == 2000 * 512 * 4
 
 
-def test_the_published_predictions_add_blocks_as_a_whole_plan_does():
-    trunk = predictions.Trunk(lambda blocks, _: pairformer(blocks), 4, pairformer_sample, CASES["pairformer"][2])
-    whole, added = st.plan(pairformer(4).eval(), trunk.sample, trunk.dims, length=50, ranks=2), trunk.plan(50, 2)
-    assert (added.peak, added.sent) == pytest.approx((whole.peak, whole.sent), rel=0.01)
-    plans = [st.plan(*PAIR_MODEL, length=length, ranks=2) for length in (1_000, 4_000)]
-    assert predictions.longest(plans, st.plan(*PAIR_MODEL, length=2_500, ranks=2).peak) == pytest.approx(
-        2_500, rel=0.01
-    )
+def test_repeated_layers_are_counted_but_not_run_again():
+    runs, (_, sample, dims) = [], CASES["pairformer"]
+    deep = pairformer(12).eval()
+    for layer in deep.layers:
+        layer.transition_z.register_forward_hook(lambda *_: runs.append(None))
+    many, few = (st.plan(model, sample, dims, length=600, ranks=2) for model in (deep, pairformer(3).eval()))
+    assert len(runs) <= 4
+    assert (many.peak - many.weights, many.sent) == pytest.approx((few.peak - few.weights, 4 * few.sent), rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +211,7 @@ def test_the_command_says_whether_it_fits(capsys, options, status, ending):
         (pair_model.__file__, "--ranks 2x0 --length 5", "expected a whole number"),
         (pair_model.__file__, "--ranks 2 --memory nan", "positive number of gigabytes"),
         ("missing.py", "--ranks 2 --length 5", "there is no file missing.py"),
-        (predictions.__file__, "--ranks 2 --length 5", "lacks model and sample and dims"),
+        (__file__, "--ranks 2 --length 5", "lacks model and sample and dims"),
     ],
 )
 def test_the_command_refuses_bad_arguments(capsys, file, options, message):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,6 +22,8 @@ from shardtensor._cli.forecast import Forecast, forecast
 from shardtensor._cli.run import wrapped
 from shardtensor._cli.run.integrations.interface import Call, Hook, Integration, Runner
 from shardtensor._cli.run.messages import refuse, tell
+from shardtensor._layout.grid import LARGE
+from shardtensor._tensor.tensor import ShardTensor
 from shardtensor._tools.plan import plan
 from shardtensor._tools.recipes import UnknownValue
 
@@ -55,19 +58,24 @@ def _autocast_as_on_cuda(dtype: torch.dtype | None) -> Iterator[None]:
     start, is_enabled = torch.autocast.__init__, torch.is_autocast_enabled
 
     def start_for_cpu(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-        start(self, "cpu", *args, **kwargs)
+        with warnings.catch_warnings(action="ignore"):  # It turns itself off for float32, as asked, and says so.
+            start(self, "cpu", *args, **kwargs)
 
     with (
         mock.patch.object(torch.autocast, "__init__", start_for_cpu),
         mock.patch.object(torch, "is_autocast_enabled", lambda *_: is_enabled("cpu")),
         torch.autocast("cpu", dtype, enabled=dtype is not None),
-        _Widening(),
+        _AsOnCuda(),
     ):
         yield
 
 
-class _Widening(TorchFunctionMode):
+class _AsOnCuda(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        moved = args[0] if func is Tensor.cpu else None
+        if isinstance(moved, ShardTensor) and moved.is_floating_point() and moved.nbytes >= LARGE:
+            moved.to_local()  # It is computed on the device, and then takes no more memory there.
+            return torch.empty_like(moved)
         if func in _WIDENED and args and torch.is_autocast_enabled("cpu"):
             args = [each.float() if isinstance(each, Tensor) else each for each in args]
         return func(*args, **(kwargs or {}))

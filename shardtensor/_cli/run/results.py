@@ -37,4 +37,5 @@ def _collect(tensor: Tensor, is_first: bool) -> Tensor | None:
         piece = materialize(tensor.narrow(*span), dst=0)
         if whole is not None:
             whole.narrow(*span).copy_(piece)
+        del piece
     return whole
