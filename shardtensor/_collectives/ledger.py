@@ -107,8 +107,9 @@ class Summaries(NamedTuple):
                 raise ShardingError(
                     f"A plain value differs between rank {self.ranks[0]} and {name_ranks(apart)}\n  {suspects}\n"
                     "What meets a sharded tensor must be equal on all ranks. Call shardtensor.prepare on the model, "
-                    "draw random numbers inside domain_parallel, and send other values with scatter_sample. "
-                    "If rounding errors have grown this far, use torch.use_deterministic_algorithms(True)."
+                    "draw random numbers inside domain_parallel, on all ranks and from one seed, and send other "
+                    "values with scatter_sample. If rounding errors have grown this far, "
+                    "use torch.use_deterministic_algorithms(True)."
                 )
 
 

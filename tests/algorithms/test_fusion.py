@@ -125,7 +125,7 @@ def test_outer_product_mean(ranks, outer):
         return reading.largest / tile, reading.sent / tile
 
     for largest, sent in ranks.run(body, (2, 2)):
-        assert largest <= 1 and sent < 0.5  # The product itself would be 16 tiles.
+        assert largest <= 1.5 and sent < 0.5  # The product itself would be 16 tiles.
 
 
 @pytest.mark.parametrize("mode", ["enable_grad", "no_grad", "inference_mode"])

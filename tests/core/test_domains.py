@@ -98,10 +98,9 @@ def test_a_seed_gives_the_same_values_to_a_tensor_that_is_born_sharded_and_to_on
 
 def test_small_draws_agree_between_replicas_whose_generators_do_not(ranks):
     def body(mesh):
-        x = tokens(mesh, 9)
         with st.domain_parallel(mesh):
             torch.manual_seed(torch.distributed.get_rank())
-            return torch.rand_like(x).tolist()
+            return torch.rand_like(tokens(mesh, 9)).tolist()
 
     first, *others = ranks.run(body, (2, 2))
     assert others == [first] * 3

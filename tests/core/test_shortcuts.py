@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 import shardtensor as st
 from shardtensor._dispatch import ops, registry
-from shardtensor._layout.plans import plans
+from shardtensor._layout import plans
 from shardtensor.testing import assert_matches_serial
 from tests.samples import autocast, line, randn, scattered
 
@@ -73,7 +73,7 @@ def test_plans_outlive_samples_of_other_lengths(ranks):
         counts = []
         for length in (5, 6, 7, 6, 5, 7, 5):
             scattered(mesh, 1, length, 3, dims=(1,)).cumsum(1).transpose(1, 2)
-            counts.append(len(plans))
+            counts.append(len(plans.plans))
         return counts[2] == counts[-1]
 
     assert all(ranks.run(body, (2,)))

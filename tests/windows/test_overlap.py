@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from shard_utils._windows import convolution, sliding
-from shardtensor._layout.plans import plans
+from shardtensor._layout import plans
 from shardtensor.testing import assert_matches_serial
 from tests.samples import LocalOps, line, randn
 from tests.windows import draws
@@ -17,10 +17,10 @@ from tests.windows.test_properties import check
 
 @contextlib.contextmanager
 def at_any_size():
-    plans.clear()
+    plans.plans.clear()
     with mock.patch.object(convolution, "OVERLAP_FROM", 0), mock.patch.object(sliding, "MOST_IN_STRIPS", 1):
         yield
-    plans.clear()
+    plans.plans.clear()
 
 
 def _padded_to_keep_its_size(draw):
