@@ -5,18 +5,15 @@ from __future__ import annotations
 import functools
 import os
 
-import torch
-
 from shardtensor.testing import RankPool
-from tests.models.released import WORKLOADS, Workload, esmfold2_fold
+from tests.models.released import WORKLOADS
 
 
 def main() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    half = Workload(functools.partial(esmfold2_fold, dtype=torch.bfloat16), 193, 256)
     print("| | Plain PyTorch | 2 x 2 ranks |\n|---|--:|--:|")
     with RankPool(4, timeout=900) as pool:
-        for name, workload in (WORKLOADS | {"Whole ESMFold2 fold in bfloat16": half}).items():
+        for name, workload in WORKLOADS.items():
             (plain,) = pool.run(functools.partial(workload.tiles, is_plain=True), (1,))
             tiles = max(pool.run(workload.tiles, (2, 2)))
             print(f"| {name} | {plain:.1f} | {tiles:.1f} |", flush=True)

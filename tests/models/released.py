@@ -40,12 +40,10 @@ def esmfold2_trunk(length):
     return module, module, inputs, PAIR_DIMS
 
 
-def esmfold2_fold(length, dtype=torch.float32):
+def esmfold2_fold(length):
     from transformers import EsmFold2Model
 
-    source = randomised(EsmFold2Model(esmfold2_config(length)))
-    # Loading knows which layers stay in float32.
-    model = EsmFold2Model.from_pretrained(None, config=source.config, state_dict=source.state_dict(), dtype=dtype)
+    model = randomised(EsmFold2Model(esmfold2_config(length)))
     return model, lambda **sample: model.fold(**sample).to_tuple(), test_esmfold2.features(length), test_esmfold2.DIMS
 
 
