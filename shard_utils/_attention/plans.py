@@ -121,6 +121,8 @@ def plans_for(specs: tuple[ShardTensorSpec, ...], is_causal: bool) -> list[Plan]
         sent = sum(itertools.starmap(traffic, (*zip(specs, plan.operands, strict=True), (plan.out, target))))
         sent += (steps - 1) * (sum(spec.largest_shard for spec in plan.operands[1:3]) + _COST_OF_A_STEP)
         held = sum(spec.largest_shard for spec in (*plan.operands, plan.out))
+        # Each block of keys that comes round is merged into the whole result, which costs as much as holding that.
+        held += (len(steps_of(plan.operands[1], plan.ring)) - 1) * plan.out.largest_shard
         logits = math.prod(max(cuts[label].lengths) if label in cuts else n for label, n in lengths.items())
         operations = logits * (query.shape[-1] + value.shape[-1])
         is_too_large = any(map(_gathers, specs[:3], plan.operands))
