@@ -99,15 +99,15 @@ def note_plain(grid: Grid, op: str, values: Iterable[Any], is_gradient: bool = F
         return
     frame = user_frame()
     site = op, frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
-    for value in values:
-        if type(value) is float:
-            grid.ledger.note(Operand(value, checksums.ROUNDING, (*site, None)), grid.device)
-            continue
-        is_coarse = is_gradient or _torch.is_autocasting() or _torch.allows_tf32()
-        with _torch.unobserved():
-            if _has_values(value := torch.func.debug_unwrap(value)):
+    is_coarse = is_gradient or _torch.is_autocasting() or _torch.allows_tf32()
+    note, device = grid.ledger.note, grid.device
+    with _torch.unobserved():
+        for value in values:
+            if type(value) is float:
+                note(Operand(value, checksums.ROUNDING, (*site, None)), device)
+            elif _has_values(value := torch.func.debug_unwrap(value)):
                 rounding = checksums.rounding_of(value.dtype, is_coarse)
-                grid.ledger.note(Operand(checksums.checksum(value), rounding, (*site, value.shape)), grid.device)
+                note(Operand(checksums.checksum(value), rounding, (*site, value.shape)), device)
 
 
 def _has_values(tensor: Tensor) -> bool:
@@ -132,16 +132,18 @@ def as_step(func: Any, args: Sequence[Any], kwargs: dict[str, Any], run: Callabl
     is_unchecked = False
     if not traits.uses_values or context.thread.working_locally or context.defers_sums():
         facts.clear()
-    elif sharded and not any(shards.strides for shards in sharded) and not _has_dims(plain):
+    elif sharded and not sharded[0].strides and not _has_dims(sharded, plain):
         # One rank may work on reduced values alone. The result is checked if it meets a larger tensor.
         is_unchecked = bool(plain) or any(shards.is_unchecked for shards in sharded)
     else:
-        # A target, or the first term of a product with beta=0, may be uninitialised.
-        unused = args[0] if isinstance(beta := kwargs.get("beta"), int | float) and not beta else written
-        if unused is not None and plain:
+        if plain and (kwargs or written is not None):
+            # A target, or the first term of a product with beta=0, may be uninitialised.
+            unused = args[0] if isinstance(beta := kwargs.get("beta"), int | float) and not beta else written
             skipped = set(map(id, tensors_in(unused)))
             plain = [value for value in plain if id(value) not in skipped]
-        plain += [shards.stored for shards in sharded if shards.is_unchecked and not shards.strides]
+        for shards in sharded:
+            if shards.is_unchecked and not shards.strides:
+                plain.append(shards.stored)
         if plain and sharded and sharded[0].spec.window:
             plain = [value for value in plain if type(value) is not nn.Parameter or grid.ledger.is_new_in_loop(value)]
         if plain:
@@ -152,7 +154,8 @@ def as_step(func: Any, args: Sequence[Any], kwargs: dict[str, Any], run: Callabl
         result = run(*passed)
     finally:
         running.step = None
-    for number, shards in enumerate(_shards_in(result)):
+    single = getattr(result, "_shards", None)
+    for number, shards in enumerate(_shards_in(result)) if single is None else ((0, single),):
         if not shards.lineage and shards not in sharded:
             shards.lineage, shards.is_unchecked = hash((lineage, number)), is_unchecked
     if written is not None:
@@ -165,5 +168,5 @@ def as_step(func: Any, args: Sequence[Any], kwargs: dict[str, Any], run: Callabl
     return result
 
 
-def _has_dims(plain: list[Any]) -> bool:
-    return any(type(value) is not float and value.ndim for value in plain)
+def _has_dims(sharded: list[Shards], plain: list[Any]) -> bool:
+    return any(shards.strides for shards in sharded) or any(type(value) is not float and value.ndim for value in plain)
