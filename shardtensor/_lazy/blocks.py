@@ -17,7 +17,7 @@ from shardtensor._torch.tracing import is_tracing
 #: The intermediates of one block take this share of a shard.
 _SHARE = 0.6
 #: Backward has more intermediates, and its blocks lie beside many activations, so they take this many times as much.
-_IN_BACKWARD = 2
+_IN_BACKWARD = 1.25
 #: Their least and most bytes. Smaller blocks cost more in overhead than they save, and on a CPU larger ones leave
 #: the cache.
 CPU_BYTES = (3 * 2**19, 2**23)
@@ -58,7 +58,7 @@ def cover(
     least, most = CPU_BYTES if roots[0].device.type == "cpu" else _ACCELERATOR_BYTES
     most = _ACCELERATOR_BYTES[1] if is_tracing() else most
     shard = max([result_size, *(step.node.size for step in whole.steps if not step.kernel)])
-    budget = min(min(max(least, int(shard * _SHARE)), most) * (_IN_BACKWARD if defers_sums() else 1), _MOST_BYTES)
+    budget = min(int(min(max(least, shard * _SHARE), most) * (_IN_BACKWARD if defers_sums() else 1)), _MOST_BYTES)
     if whole.bytes_needed(not in_one) <= budget and all(step.size <= _MOST_BYTES for step in whole.steps):
         return [whole]
 

@@ -60,6 +60,14 @@ def boltz_trunk(length, is_training=False):
     return _pairformer(randomised(module).train(is_training), length, "mask")
 
 
+def boltz_pair_bias_attention(length):
+    from boltz.model.layers.attentionv2 import AttentionPairBias
+
+    module = randomised(AttentionPairBias(384, 128, 16))
+    inputs = {"s": torch.randn(1, length, 384), "z": torch.randn(1, length, length, 128), "mask": torch.ones(1, length)}
+    return module, lambda s, z, mask: module(s, z, mask, k_in=s), inputs, PAIR_DIMS
+
+
 def openfold3_trunk(length):
     from openfold3.core.model.latent.pairformer import PairFormerStack
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.models.released import WORKLOADS
+from tests.models.released import WORKLOADS, Workload, boltz_pair_bias_attention
 
 LIMITS = [
     ("ESMFold2 trunk", (1,), 4.5),
@@ -19,3 +19,8 @@ LIMITS = [
 @pytest.mark.parametrize(("name", "shape", "limit"), LIMITS, ids=str)
 def test_a_rank_holds_few_tiles(ranks, name, shape, limit):
     assert max(ranks.run(WORKLOADS[name].tiles, shape)) < limit
+
+
+def test_backward_of_a_pair_bias_holds_little_beside_the_gradient_of_the_pair(ranks):
+    workload = Workload(boltz_pair_bias_attention, 251, 128, trains=True)
+    assert max(ranks.run(workload.tiles, (2, 2))) < 2.8
