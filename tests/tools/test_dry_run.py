@@ -85,6 +85,16 @@ def results_in(folder):
     return list(folder.rglob("*.cif"))
 
 
+@pytest.fixture
+def own_torch_settings():
+    """A dry run calls the package's command in this process, and that changes torch's settings for good."""
+    precision = torch.get_float32_matmul_precision()
+    with torch.enable_grad():
+        yield
+    torch.set_float32_matmul_precision(precision)
+
+
+@pytest.mark.usefixtures("own_torch_settings")
 @pytest.mark.parametrize("package", PACKAGES)
 def test_run_predicts_and_folds_nothing(package, tmp_path, shallow_boltz, capfd):  # noqa: F811
     words = [*package.command(tmp_path, 23), str(tmp_path / "out")]
