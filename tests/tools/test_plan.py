@@ -182,6 +182,29 @@ def test_a_sharded_mask_and_sharded_indices_are_taken_to_be_spread_evenly(ranks)
     assert plan.largest[0].bytes == 2000 * 512 * 4
 
 
+@pytest.mark.parametrize("count_is", ["computed", "assumed"])
+def test_backward_through_a_masked_select_is_planned(ranks, count_is):
+    def sample(length):
+        return {"x": torch.randn(length, 512), "mask": torch.arange(length)[:, None] % 2 == 0}
+
+    def step(model, sample):
+        with torch.enable_grad():
+            selected = model(sample["x"]).masked_select(sample["mask"])  # the selected rows
+            selected.square().sum().backward()
+
+    dims = dict.fromkeys(sample(1), 0)
+
+    def body(mesh):
+        model, inputs = st.prepare(nn.Linear(512, 512), mesh), st.scatter_sample(sample(4000), 0, mesh, dims)
+        with st.domain_parallel(mesh), meter() as reading:
+            step(model, inputs)
+        return reading.peak
+
+    assume = {f"test_plan.py{marked('the selected rows')}": 2000 * 512} if count_is == "assumed" else {}
+    plan = st.plan(nn.Linear(512, 512), sample, dims, length=4000, ranks=2, step=step, assume=assume)
+    assert plan.peak - plan.weights - plan.inputs == pytest.approx(max(ranks.run(body, (2,))), rel=0.15)
+
+
 def test_repeated_layers_are_counted_but_not_run_again():
     runs, (_, sample, dims) = [], CASES["pairformer"]
     deep = pairformer(12).eval()
