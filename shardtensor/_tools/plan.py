@@ -29,6 +29,7 @@ from shardtensor._layout.block import Block, entered, first_guess
 from shardtensor._layout.grid import Grid
 from shardtensor._tensor.gradients import watch_parameters
 from shardtensor._tensor.tensor import ShardTensor
+from shardtensor._tools.caches import forgetting_cached_tensors
 from shardtensor._tools.repeats import Repeats
 from shardtensor._tools.simulation import Simulation
 from shardtensor._tools.tables import table
@@ -229,7 +230,7 @@ class _Job(NamedTuple):
         with fakes.fake_world(rank, math.prod(shape)):
             grid = Grid.of(init_device_mesh("cpu", shape, mesh_dim_names=("row", "col")[: len(shape)]))
             assert grid.device and grid.group_order  # They are cached, and cannot be worked out from fake tensors.
-            with fakes.fake_tensors(), torch.compiler.set_stance("force_eager"):
+            with forgetting_cached_tensors(), fakes.fake_tensors(), torch.compiler.set_stance("force_eager"):
                 return self._run(length, grid)
 
     def _run(self, length: int, grid: Grid) -> Plan:

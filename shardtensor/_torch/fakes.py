@@ -36,17 +36,32 @@ _VIEWS |= {op.default for op in (aten.permute, aten.unsqueeze, aten.view, aten._
 _VIEWS |= {aten.detach.default, aten.alias.default, aten.view.dtype, aten.split.Tensor, aten.squeeze.dim}
 
 
+class _ModeThatEnds(FakeTensorMode):
+    """A fake tensor brings its mode to every op. Left alone, ``real += fake`` would then do nothing, in silence."""
+
+    has_ended = False
+
+    def dispatch(self, *args: Any, **kwargs: Any) -> Any:
+        if self.has_ended:
+            raise RuntimeError(
+                "This tensor has no values: it was made during shardtensor.plan, and kept outside the model, as in a "
+                "global cache. Empty that cache after each plan, or plan in a process of its own."
+            )
+        return super().dispatch(*args, **kwargs)
+
+
 @contextmanager
 def fake_tensors() -> Iterator[None]:
     """A scope in which new tensors have no data, and real ones are read as if they had none."""
     # The library tries calls that may fail, and the mode would log each with a traceback.
     log = logging.getLogger(FakeTensor.__module__)
     log.disabled, was_disabled = True, log.disabled
+    mode = _ModeThatEnds(allow_non_fake_inputs=True)
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True):
+        with mode:
             yield
     finally:
-        log.disabled = was_disabled
+        log.disabled, mode.has_ended = was_disabled, True
 
 
 def present_mode() -> Any:

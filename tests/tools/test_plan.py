@@ -1,5 +1,7 @@
 """Predictions against the meter, and what a plan does where it has no values."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -85,6 +87,23 @@ def test_a_plan_leaves_the_model_and_the_process_as_they_were():
     st.plan(model, pair_model.sample, pair_model.dims, length=9, ranks=2, backward=True)
     assert all(type(weight) is nn.Parameter and weight.grad is None for weight in model.parameters())
     assert not dist.is_initialized() and torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("maxsize", [None, 8])
+def test_a_function_that_caches_tensors_gives_real_ones_after_a_plan(maxsize):
+    constants = functools.lru_cache(maxsize)(lambda: {"rotations": [torch.eye(3)]})
+    untouched = functools.lru_cache(maxsize)(lambda: torch.ones(3))
+    before = untouched()
+    planned(lambda _, sample: sample["x"][:, :3] @ constants()["rotations"][0] + untouched())
+    assert torch.zeros(3, 3).add_(constants()["rotations"][0]).tolist() == torch.eye(3).tolist()
+    assert untouched() is before
+
+
+def test_a_tensor_that_outlives_its_plan_is_refused():
+    kept = []
+    planned(lambda *_: kept.append(torch.eye(3)))
+    with pytest.raises(RuntimeError, match=r"made during shardtensor\.plan"):
+        torch.zeros(3, 3).add_(kept[0])
 
 
 def test_inference_mode_hides_no_intermediate_result():
