@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
-from shardtensor._base.planning import even_shares, is_planning, planning, supplied_length
+from shardtensor._base.planning import even_shares, is_planning, supplied_length
 from shardtensor._communication.movement import move
 from shardtensor._dispatch.registry import handler
 from shardtensor._layout import runs
@@ -109,9 +108,7 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     if not x.ndim or mask.dtype != torch.bool:
         return NotImplemented
-    # A plan has no values. It takes the source to be used up, as it is in the backward of `masked_select`.
-    count = min(source.numel(), mask.numel()) if is_planning() else int(mask.sum())
+    count = supplied_length() if is_planning() else int(mask.sum())
     if count > source.numel():
         raise RuntimeError(f"masked_scatter: the mask selects {count} elements, but the source has {source.numel()}")
-    with planning(lambda: count) if is_planning() else nullcontext():
-        return assign(sharded_copy(x, mask, source), mask, 0, source.reshape(-1)[:count], accumulate=False)
+    return assign(sharded_copy(x, mask, source), mask, 0, source.reshape(-1)[:count], accumulate=False)

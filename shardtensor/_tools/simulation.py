@@ -56,7 +56,7 @@ class Simulation(fakes.FastMode):
         self.sent = self.collectives = 0
         #: The outermost module that is running, and the one that ran at the peak.
         self._stage = self.stage_at_peak = ""
-        self.values = Values(lambda: bool(assumed) and self._key(current_site()) is not None)
+        self.values = Values(lambda: bool(assumed) and self._key(self._origins.site()) is not None)
         self._held_at_peak: Counter[Site | None] = Counter()
         #: The size and outline of the largest tensor that each site made.
         self.largest: dict[Site, tuple[int, str]] = {}
@@ -157,7 +157,7 @@ class Simulation(fakes.FastMode):
     def supplied_length(self) -> int:
         with suppress(NoValue):
             return self.values.length()
-        site = current_site()
+        site = self._origins.site()  # Backward must get the length that forward got.
         if (selection := self.values.running_mask()) and self._key(site) is None:
             # All of a list, or one pair in each row: masks of pairs that a model computes, as of clashes, are sparse.
             self.guesses[site.place] = count = max(selection[1], default=1) if all(selection[1]) else 0

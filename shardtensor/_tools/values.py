@@ -43,6 +43,7 @@ _IGNORE_FIRST |= {aten.new_zeros, aten.new_ones, aten.new_full}
 _OVERWRITES = {aten.fill_, aten.zero_, aten.copy_, aten.normal_, aten.uniform_, aten.random_}
 #: Under ``inference_mode`` these arrive whole, and would hide the op inside them that needs values.
 _READ_INSIDE = {aten.where, aten.argwhere, aten.nonzero_numpy, aten.repeat_interleave, aten.item, aten.is_nonzero}
+_BROADCAST_THEIR_MASK = {aten.masked_select, aten.masked_scatter, aten.masked_scatter_, aten.masked_scatter_backward}
 _READING_OPS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
 _READS = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__format__}
 _READS |= {Tensor.__bool__, Tensor.__int__, Tensor.__index__, Tensor.__float__, Tensor.__complex__}
@@ -215,7 +216,7 @@ class Values:
     def running_mask(self) -> tuple[Tensor, Sequence[int]] | None:
         """If the running op selects by a mask: that, and the shape that it is broadcast to."""
         for op, args, _ in self._running[-1:]:
-            if op.overloadpacket is aten.masked_select:
+            if op.overloadpacket in _BROADCAST_THEIR_MASK:
                 return args[1], torch.broadcast_shapes(args[0].shape, args[1].shape)
             masks = (each for each in tensors_in(args[1:2]) if each.dtype in (torch.bool, torch.uint8))
             if (mask := args[0] if op.overloadpacket is aten.nonzero else next(masks, None)) is not None:

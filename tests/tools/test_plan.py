@@ -224,6 +224,44 @@ def test_backward_through_a_masked_select_is_planned(ranks, count_is):
     assert plan.peak - plan.weights - plan.inputs == pytest.approx(max(ranks.run(body, (2,))), rel=0.15)
 
 
+def picked_rows(rows, mask):
+    return rows[mask]  # the picked rows
+
+
+def replaced_rows(rows, mask):
+    rows[mask] = 2 * rows[:2000]  # the replaced rows
+    return rows
+
+
+def scattered_rows(rows, mask):
+    return rows.masked_scatter(mask[:, None], 2 * rows[:2000])  # the scattered rows
+
+
+@pytest.mark.parametrize(
+    ("use", "mark", "count"),
+    [
+        (picked_rows, "the picked rows", 2000),
+        (replaced_rows, "the replaced rows", 2000),
+        (scattered_rows, "the scattered rows", 2000 * 512),
+    ],
+)
+def test_a_count_assumed_for_a_line_holds_in_its_backward(use, mark, count):
+    def sample(length):
+        return {"x": torch.randn(length, 512), "even": torch.arange(length) % 2 == 0}
+
+    def plan(find_mask, **options):
+        def step(model, sample):
+            rows = model(sample["x"])
+            return use(rows, find_mask(rows, sample))
+
+        model, dims = nn.Linear(512, 512), dict.fromkeys(sample(1), 0)
+        return st.plan(model, sample, dims, length=4000, ranks=2, step=step, backward=True, **options)
+
+    computed = plan(lambda _, sample: sample["even"])
+    assumed = plan(lambda rows, _: rows[:, 0] > 0, assume={f"test_plan.py{marked(mark)}": count})
+    assert assumed.peak == pytest.approx(computed.peak, rel=0.01) and not assumed.guesses
+
+
 def test_repeated_layers_are_counted_but_not_run_again():
     runs, (_, sample, dims) = [], CASES["pairformer"]
     deep = pairformer(12).eval()
